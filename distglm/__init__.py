@@ -1,0 +1,39 @@
+"""The general linear model for data too large for memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from distglm.errors import DistGLMError, DistGLMWarning
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from distglm.kernels.robust import Robust
+    from distglm.model.correction import correct
+    from distglm.model.fitted import Fit
+    from distglm.model.fitting import fit
+    from distglm.model.persistence import load, save
+    from distglm.storage.reading import open
+
+# Imported on first use, so that `distglm --help` does not wait for NumPy and Dask.
+_HOMES = {
+    "Fit": "model.fitted",
+    "Robust": "kernels.robust",
+    "correct": "model.correction",
+    "fit": "model.fitting",
+    "load": "model.persistence",
+    "open": "storage.reading",
+    "save": "model.persistence",
+}
+
+__all__ = ["DistGLMError", "DistGLMWarning", "Fit", "Robust", "correct", "fit", "load", "open", "save"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'distglm' has no attribute {name!r}")
+    return getattr(import_module(f"distglm.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

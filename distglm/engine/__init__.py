@@ -1,0 +1,1 @@
+"""Plans blocks within a memory budget, builds Dask graphs and reduces."""

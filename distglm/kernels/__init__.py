@@ -1,0 +1,1 @@
+"""All of the mathematics, on plain arrays. Imports neither Dask nor xarray."""

@@ -1,0 +1,1 @@
+"""Formulas, designs, fits, hypotheses and corrections: labels in, labels out."""

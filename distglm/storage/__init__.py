@@ -1,0 +1,1 @@
+"""Zarr stores: checked reading and all-or-nothing writing. Knows nothing of statistics."""

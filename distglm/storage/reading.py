@@ -1,0 +1,117 @@
+"""Open Zarr stores as lazy, checked xarray Datasets."""
+
+import os
+import posixpath
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xarray as xr
+import zarr
+from xarray.core.indexing import LazilyIndexedArray
+from zarr.abc.store import Store
+
+from distglm.errors import DistGLMError, listing
+from distglm.storage.chunks import CheckedArray
+from distglm.storage.manifest import VERSION_ATTRIBUTE, Manifest, read_manifest
+
+Location = str | os.PathLike | Store
+
+
+@dataclass(frozen=True)
+class OpenStore:
+    """A store opened for reading. `manifest` is None if another program wrote it."""
+
+    root: zarr.Group
+    manifest: Manifest | None
+    address: str | None
+
+    @classmethod
+    def at(cls, location: Location, storage_options: dict[str, Any] | None = None) -> "OpenStore":
+        address = None
+        if not isinstance(location, Store):
+            address = os.fspath(location)
+            # Workers may have another working directory.
+            location = address = address if "://" in address else os.path.abspath(os.path.expanduser(address))
+        try:
+            root = zarr.open_group(
+                location, mode="r", storage_options=storage_options, use_consolidated=False
+            )
+            return cls(root, read_manifest(root), address)
+        except (FileNotFoundError, NotADirectoryError, zarr.errors.ContainsArrayError) as error:
+            raise DistGLMError(f"There is no Zarr group at {location}.") from error
+        except ValueError as error:
+            raise DistGLMError(f"{location} is not a readable Zarr group: {error}") from error
+
+    def arrays(self, group: str = "") -> dict[str, CheckedArray]:
+        """The arrays directly in a group, none of which may be lost."""
+        try:
+            found = dict(self.group(group).arrays())
+        except ValueError as error:
+            raise DistGLMError(f"{self.root.store} has damaged metadata: {error}") from error
+        listed = self.manifest.arrays if self.manifest else frozenset()
+        ours = {posixpath.basename(path) for path in listed if posixpath.dirname(path) == group}
+        if lost := sorted(ours - set(found)):
+            raise DistGLMError(f"{self.root.store} has lost the array {listing(lost)}.")
+        return {name: CheckedArray(array, strict=name in ours) for name, array in found.items()}
+
+    def group(self, path: str) -> zarr.Group:
+        node = self.root.get(path) if path else self.root
+        if not isinstance(node, zarr.Group):
+            raise DistGLMError(f"{self.root.store} has no group {path!r}.")
+        return node
+
+    def dataset(self, group: str = "") -> xr.Dataset:
+        """One group as a lazy Dataset, with a Dask chunk for each stored chunk."""
+        arrays = self.arrays(group)
+        try:
+            raw = xr.open_zarr(
+                self.root.store,
+                group=posixpath.join(self.root.path, group) or None,
+                chunks=None,
+                decode_cf=False,
+                consolidated=False,
+                create_default_indexes=False,
+                zarr_format=self.root.metadata.zarr_format,
+            )
+        except KeyError as error:
+            raise DistGLMError(f"{self.root.store} has arrays without dimension names: {error}") from error
+        variables = {name: _checked(raw.variables[name], array) for name, array in sorted(arrays.items())}
+        attrs = {key: value for key, value in raw.attrs.items() if key != VERSION_ATTRIBUTE}
+        dataset = xr.decode_cf(xr.Dataset(variables, attrs=attrs), decode_timedelta=None)
+        for name, variable in dataset.variables.items():
+            if name not in dataset.xindexes:
+                chunks = dict(zip(variable.dims, arrays[str(name)].array.chunks, strict=False))
+                variable.data = variable.chunk(chunks, name=f"read-{name}-{uuid.uuid4().hex}").data
+        dataset.encoding["source"] = None if group else self.address
+        return dataset
+
+
+def _checked(raw: xr.Variable, array: CheckedArray) -> xr.Variable:
+    attrs = dict(raw.attrs)
+    is_zarr_default = array.array.metadata.zarr_format == 2 and "scale_factor" not in attrs
+    if is_zarr_default and np.array_equal(attrs.get("_FillValue"), 0):
+        # xarray takes Zarr 2's default fill value for a missing marker, but zero is a value.
+        del attrs["_FillValue"]
+    encoding = {"absent_chunks": 0 if array.strict else array.count_absent()}
+    return xr.Variable(raw.dims, LazilyIndexedArray(array), attrs, encoding)
+
+
+def open(location: Location, *, group: str = "", storage_options: dict[str, Any] | None = None) -> xr.Dataset:
+    """Open a Zarr store as a lazy Dataset whose chunks are checked when read.
+
+    In a store that distglm wrote, a lost, truncated or corrupt chunk raises `DistGLMError`. In another
+    program's store an absent chunk reads as the fill value, and each variable's
+    ``encoding["absent_chunks"]`` counts them.
+
+    Parameters
+    ----------
+    location
+        A path, an fsspec URL or a Zarr store.
+    group
+        A group inside the store.
+    storage_options
+        Passed to fsspec. They reach the workers, so prefer credentials in the workers' environment.
+    """
+    return OpenStore.at(location, storage_options).dataset(group)
