@@ -49,7 +49,7 @@ class Masked:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Volume(Masked):
-    """Voxels of a 3-D grid. `affine` maps (i, j, k) to millimetres; `space` is NIfTI's code for their frame."""
+    """Voxels of a 3-D grid. `affine` maps (i, j, k) to millimetres, in the frame with NIfTI code `space`."""
 
     dim: ClassVar[str] = "voxel"
     affine: np.ndarray
