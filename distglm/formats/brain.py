@@ -70,9 +70,8 @@ def brain_header(path: Path, n_vertices: int | None = None) -> Header:
         return _cifti_header(path, image)
     if not isinstance(image, nib.AnalyzeImage | nib.MGHImage):
         raise ValueError(f"{type(image).__name__} is not a supported format")
-    return _volume_header(
-        path, _facts(image.dataobj, image.header, image.affine), image.dataobj.file_like, n_vertices
-    )
+    proxy: Any = image.dataobj
+    return _volume_header(path, _facts(proxy, image.header, image.affine), proxy.file_like, n_vertices)
 
 
 def read_mesh(path: Path) -> Surface:

@@ -31,6 +31,8 @@ _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _BLOCK_CELLS = 500_000
 _SAMPLE_ROWS = 60
 _SPACES = " \t\r\n\xa0\u2009\u202f\u200b\ufeff"
+_FILLER = _SPACES + "-"
+_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 
 
@@ -140,7 +142,7 @@ class Sheet:
     def _rows(self) -> Iterator[Row]:
         """Every row that is not blank, with its line number."""
         rows = self._excel_rows() if self._suffix in _EXCEL else self._text_rows()
-        return (row for row in rows if any(map(str.strip, row[1])))
+        return (row for row in rows if any(cell.strip(_FILLER) for cell in row[1]))
 
     def _text_rows(self) -> Iterator[Row]:
         with io.TextIOWrapper(self._bytes(), self._encoding, newline="") as file:
@@ -205,6 +207,7 @@ class Sheet:
 
     def _body(self) -> Iterator[Row]:
         width, needed = self._width, self._width
+        summaries = []
         while needed - 1 in self._unnamed:
             needed -= 1
         for line, row in self._rows():
@@ -228,7 +231,16 @@ class Sheet:
                         f"Column {column + 1} of {self.path} has a value on line {line}, but no name in the "
                         f"header on line {self._header_line}."
                     )
+            if row[0].strip(": ").lower() in _SUMMARIES:
+                summaries.append((line, row))
             yield line, row
+        # In a column of such words, the last one is data like the others.
+        if len(summaries) == 1 and summaries[0][0] == line:
+            (_, row), *_ = summaries
+            if "" in row or "total" in row[0].lower():
+                raise DistGLMError(
+                    f"Line {line} of {self.path} is a summary ({row[0]!r}), not data. Remove it."
+                )
 
 
 def _as_shown(cell: Any) -> str:

@@ -13,9 +13,17 @@ from distglm.errors import DistGLMError, unknown
 from distglm.formats.brain import read_mesh
 from distglm.formats.headers import Header, Layout
 from distglm.formats.images import Opener, naming, read_headers, single_frame
-from distglm.formats.locating import files_of_rows
+from distglm.formats.locating import columns_named, files_of_rows
 from distglm.formats.netcdf import is_netcdf
-from distglm.formats.participants import OBSERVATION, Keys, covariates, refuse, repeats, rows_of_frames
+from distglm.formats.participants import (
+    OBSERVATION,
+    Keys,
+    Participants,
+    covariates,
+    refuse,
+    repeats,
+    rows_of_frames,
+)
 from distglm.formats.scanning import Placed, scan_images
 from distglm.formats.tables import as_text
 from distglm.formats.transposing import create_outcome, fill, scratch_in
@@ -77,12 +85,18 @@ class Space:
 
 
 def cohort_by_row(
-    frame: pd.DataFrame, keys: Keys, specs: Mapping[str, str], folder: Path, opener: Opener, space: Space
+    people: Participants, keys: Keys, specs: Mapping[str, str], opener: Opener, space: Space
 ) -> Cohort:
     """Each row names its own files. A file of several frames gives as many observations."""
+    ids = [keys.id] if keys.id else []
+    fields = [
+        column for spec in specs.values() for column in columns_named(spec, people.columns, keys.id).values()
+    ]
+    frame = people.read([*ids, *(spec for spec in specs.values() if spec in people.columns)])
+    written = people.as_written([*ids, *fields])
     problems, paths = keys.problems(frame), []
     for spec in specs.values():
-        found, unfound = files_of_rows(spec, frame, folder, keys.id)
+        found, unfound = files_of_rows(spec, written, people.folder, keys.id)
         paths += found
         problems += unfound or _shared_files(found, frame, keys)
     headers, unreadable = read_headers(paths, opener)
@@ -180,7 +194,7 @@ def write_images(store: Path, cohort: Cohort, keys: Keys, space: Space, zeros: s
     labels = xr.Dataset() if layout.coords is None else layout.coords
     template = with_geometry(labels, geometry) if geometry else labels
     taken = [*cohort.files, *layout.dims, *template.variables, *template.dims]
-    table = covariates(cohort.frame, cohort.dim, [keys.id], taken)
+    table = covariates(cohort.frame, cohort.dim, keys.factors(cohort.frame), taken)
     if clash := set(cohort.files) & {cohort.dim, *taken[len(cohort.files) :]}:
         raise DistGLMError(f"The name {clash.pop()!r} is taken by a dimension. Choose another (--name).")
     inside, is_brain = space.inside(layout), not is_netcdf(first.path)

@@ -51,7 +51,7 @@ def write_matrix(
     if (repeated := pd.Index(features).duplicated()).any():
         message = f"{sheet.path} repeats the features {listing(np.array(features)[repeated])}. All are kept."
         warnings.warn(message, DistGLMWarning, stacklevel=2)
-    table = covariates(frame.iloc[rows[kept]], OBSERVATION, [keys.id], [name, FEATURE])
+    table = covariates(frame.iloc[rows[kept]], OBSERVATION, keys.factors(frame), [name, FEATURE])
     if across:
         _write_outcome(
             store, name, sheet, np.array(others)[kept], reading, np.arange(kept.sum()), len(features)

@@ -86,7 +86,7 @@ def ingest(
     """
     if zeros is not None and zeros not in ZEROS:
         raise unknown("choice of zeros", zeros, ZEROS)
-    also, outcomes = dict(also or {}), as_names(outcomes)
+    also, outcomes, visit = dict(also or {}), as_names(outcomes), as_names(visit)
     if name in also or not all(part.strip("._") and "/" not in part for part in (name, *also)):
         raise DistGLMError("The variables need different names, without '/'.")
     reading = Reading(as_names(factors), decimal, missing, sheet)
@@ -96,36 +96,28 @@ def ingest(
 
     with new_store(out, "data", overwrite) as store:
         if images is None:
+            _reject("without --images", also=also, in_order=in_order)
             if isinstance(table, pd.DataFrame):
                 raise DistGLMError("A DataFrame needs `images`. To fit its own columns, pass it to `fit`.")
-            _reject("without --images", also=also, in_order=in_order)
             if is_table(path := Path(table).expanduser()):
                 _reject("to a table without --images", **for_images)
                 cells = Sheet(path, sheet)
-                write_table(
-                    store, cells, Keys.choose(cells.names, id, as_names(visit)), outcomes, name, reading
-                )
+                write_table(store, cells, Keys.choose(cells.names, id, visit), outcomes, name, reading)
             else:
-                _reject("without a table", outcomes=outcomes, factors=factors, visit=visit)
-                cohort = cohort_of_stack(
-                    _files(table, Path.cwd(), []), None, Keys(id), False, name, opener, space
-                )
+                _reject("without a table", outcomes=outcomes, factors=factors, visit=visit, missing=missing)
+                paths = _files(table, Path.cwd(), [])
+                cohort = cohort_of_stack(paths, None, Keys(id), False, name, opener, space)
                 write_images(store, cohort, Keys(id), space, zeros)
         else:
             _reject("with --images", outcomes=outcomes)
             people, spec = Participants(table, reading), os.fspath(images)
-            keys, specs = Keys.choose(people.columns, id, as_names(visit)), {name: spec, **also}
-            named = [columns_named(spec, people.columns, keys.id).values() for spec in specs.values()]
-            frame = people.read(
-                [*filter(None, [keys.id]), *(column for columns in named for column in columns)]
-            )
-            if all(named):
+            keys, specs = Keys.choose(people.columns, id, visit), {name: spec, **also}
+            if all(columns_named(source, people.columns, keys.id) for source in specs.values()):
                 _reject("where each row names its file", in_order=in_order)
-                cohort = cohort_by_row(frame, keys, specs, people.folder, opener, space)
-                write_images(store, cohort, keys, space, zeros)
+                write_images(store, cohort_by_row(people, keys, specs, opener, space), keys, space, zeros)
             else:
                 _reject("unless it and --images are columns or patterns", also=also)
-                paths = _files(spec, people.folder, people.columns)
+                paths, frame = _files(spec, people.folder, people.columns), people.read(as_names(keys.id))
                 if len(paths) == 1 and is_table(paths[0]):
                     _reject("to a table", **for_images)
                     write_matrix(store, Sheet(paths[0]), frame, keys, name, reading, in_order)

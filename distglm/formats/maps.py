@@ -24,7 +24,7 @@ def intent_of(name: str, result: xr.Dataset) -> Intent:
     kind, names = ("f test", ("df_num", "df")) if "df_num" in result else ("t test", ("df",))
     if "df" not in result:
         return "none", ()
-    tested = np.isfinite(result["stat"])
+    tested = result["stat"].notnull()
     dfs = [np.unique(result[df].broadcast_like(tested).values[tested.values]) for df in names]
     return (kind, tuple(float(df[0]) for df in dfs)) if all(df.size == 1 for df in dfs) else ("none", ())
 

@@ -49,7 +49,20 @@ class Participants:
                 frame[name] = as_text(frame[name])
             elif name in self.reading.factors or isinstance(frame[name].dtype, pd.CategoricalDtype):
                 frame[name] = as_factor(frame[name])
+            elif frame[name].dtype.kind in "OT" and not _looks_numeric(frame[name]):
+                frame[name] = as_factor(as_text(frame[name]))
         return frame
+
+    def as_written(self, names: Sequence[str]) -> pd.DataFrame:
+        """Some columns as plain text, for file names."""
+        if isinstance(self._source, Sheet):
+            return Table(self._source, self.reading, names, names).read()
+        return self._source[list(dict.fromkeys(names))].apply(as_text)
+
+
+def _looks_numeric(column: pd.Series) -> bool:
+    text = as_text(column).dropna().astype(str).str.replace(",", ".")
+    return bool(pd.to_numeric(text, errors="coerce").notna().mean() >= 0.5)
 
 
 @dataclass(frozen=True)
@@ -70,6 +83,11 @@ class Keys:
     @property
     def attrs(self) -> dict:
         return {"subject_id": self.id, "visit": list(self.visit)} if self.id else {}
+
+    def factors(self, frame: pd.DataFrame) -> list[str]:
+        """Ids are labels, and so are visits such as '01'."""
+        coded = [name for name in self.visit if frame[name].dtype.kind in "OT"]
+        return [self.id, *coded] if self.id else []
 
     def problems(self, frame: pd.DataFrame, must_differ: bool = False) -> list[str]:
         """Rows without an id, and rows with the same id and visit. With no visit, ids may repeat."""
@@ -163,9 +181,7 @@ def storable_names(columns: Sequence[str], taken: Iterable[object]) -> dict[str,
     return names
 
 
-def covariates(
-    frame: pd.DataFrame, dim: str, factors: Iterable[str | None], taken: Iterable[object]
-) -> xr.Dataset:
+def covariates(frame: pd.DataFrame, dim: str, factors: Iterable[str], taken: Iterable[object]) -> xr.Dataset:
     """A table's columns as variables on `dim`. A factor keeps only the levels that occur."""
     factors, variables = set(factors), {}
     for column, name in storable_names(list(frame.columns), taken).items():

@@ -58,7 +58,7 @@ def scan_images(
 ) -> Scan:
     """Read the cells at `positions` of every frame. With `forbid_zeros`, refuse zeros that vary."""
     height = min(max(batch_bytes() // (positions.size * dtype.itemsize), 1), _MOST_ROWS_IN_PIECE)
-    threads, total = worker_threads(), sum(np.count_nonzero(rows >= 0) for _, rows in files)
+    threads, total = worker_threads(), sum(int((rows >= 0).sum()) for _, rows in files)
     jobs = list(_batches(files, min(height, -(-total // threads))))
     # A large cohort is asked about its zeros after the first files, not after them all.
     trial = threads if forbid_zeros and len(jobs) > 16 * threads else 0
