@@ -33,6 +33,17 @@ _SAMPLE_ROWS = 60
 _SPACES = " \t\r\n\xa0\u2009\u202f\u200b\ufeff"
 _FILLER = _SPACES + "-"
 _SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
+# A damaged workbook gives a KeyError for a lost part, and a SyntaxError for broken XML.
+_UNREADABLE = (
+    OSError,
+    EOFError,
+    ValueError,
+    KeyError,
+    SyntaxError,
+    csv.Error,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 
 
@@ -91,7 +102,7 @@ class Sheet:
         with self._naming_errors():
             if self._suffix in _PARQUET:
                 start = 1
-                for batch in self._parquet().iter_batches(max(8 * n_rows, 256)):
+                for batch in self._parquet().iter_batches(max(2 * n_rows, 128), use_threads=False):
                     yield Block(batch, np.arange(start, start := start + len(batch)))
                 return
             rows = self._body()
@@ -108,7 +119,7 @@ class Sheet:
     def _naming_errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, EOFError, ValueError, csv.Error, zipfile.BadZipFile, zlib.error) as error:
+        except _UNREADABLE as error:
             raise DistGLMError(f"Can't read {self.path} as a table: {error}") from error
 
     def _parquet(self) -> Any:
@@ -188,17 +199,19 @@ class Sheet:
             following = sample[position + 1][1] if position + 1 < len(sample) else []
             count, next_is_data = sum(filled[position]), any(map(_NUMBER.fullmatch, following))
             is_title = (count == 1 < typical and filled[position][0]) or 2 * count < typical
-            could_be_title = (
-                count < typical and not next_is_data and (len(row) < width or filled[position][0])
-            )
+            is_sparse = count < typical if len(row) < width else 2 * count <= typical and filled[position][0]
+            could_be_title = is_sparse and not next_is_data
             if not is_title and not could_be_title:
                 break
         names = [" ".join(cell.strip(_SPACES).split()) for cell in row]
         if all(_NUMBER.fullmatch(name) for name in names):
-            raise DistGLMError(f"{self.path} has no header: line {line} holds numbers, not column names.")
+            hint = " Is a decimal comma unquoted?" if position and self.separator == "," else ""
+            raise DistGLMError(f"{self.path} has no header: line {line} holds numbers, not names.{hint}")
         body = filled[position + 1 :]
-        if self.separator and len(names) == width - 1 and all(len(r) == width and r[-1] for r in body):
-            names.insert(0, "")  # R writes no name above its row names
+        # R writes no name above its row names. Between commas, though, the surplus may be a decimal's half.
+        one_short = len(names) == width - 1 and all(len(r) == width and r[-1] for r in body)
+        if one_short and self.separator not in ("", ","):
+            names.insert(0, "")
         if not names[0] and any(r[0] for r in body):
             names[0] = "row_name"
         self._header_line, self._header, self._width = line, row, len(names)

@@ -21,7 +21,7 @@ from distglm.engine.graph import Graph
 from distglm.storage.writing import CODECS
 
 _CHUNK_BYTES = 8 * 2**20
-_NARROWEST_CHUNK = 256
+_NARROWEST_CHUNK = 200
 _WIDEST_CHUNK = 16384
 _STRIPE = 256  # columns that lie together in a piece's file
 

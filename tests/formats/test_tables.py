@@ -81,6 +81,8 @@ def test_gzip_parquet_and_excel(read, tmp_path):
         (CLEAN.replace("Malmö", '"Malmö'), "Line 3"),
         ("id\tincome\na\t1,250\nb\t2,500\n", "'1,250' on line 2 .* thousands"),
         ("age;income\n23,5;1.250\n31;2.500\n", "'1.250' on line 2 .* thousands"),
+        ("id,age\na,23,5\nb,31,5\n", "Line 2 .*decimal comma"),
+        ("id,,path\na,F,a.nii\nb,M,b.nii\n", "Column 2 .* no name"),
         ("1,2\n3,4\n", "no header"),
         ("id,age\n", "no rows"),
         ("", "empty"),
