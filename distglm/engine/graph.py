@@ -3,7 +3,7 @@
 import itertools
 import uuid
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
@@ -21,6 +21,7 @@ from distglm import settings
 
 _FAN_IN = 4
 _PROGRESS_STEPS = 100
+_PROGRESS_DELAY = 1.0  # seconds: short work shows nothing
 
 
 class Graph:
@@ -37,7 +38,9 @@ class Graph:
 
     def add(self, name: str, function: Callable[..., Any], *args: Any) -> TaskRef:
         """Add a task. An argument may be a reference or a list of references."""
-        key = (f"{name}-{self._token}", next(self._numbers))
+        return self._put((f"{name}-{self._token}", next(self._numbers)), function, *args)
+
+    def _put(self, key: Any, function: Callable[..., Any], *args: Any) -> TaskRef:
         self.tasks[key] = Task(key, function, *(List(*a) if isinstance(a, list) else a for a in args))
         return TaskRef(key)
 
@@ -68,6 +71,16 @@ class Graph:
             level = [self.add(name, merge, group) if len(group) > 1 else group[0] for group in groups]
         return level[0]
 
+    def array(
+        self, name: str, blocks: Mapping[tuple[int, ...], tuple], chunks: Any, keep_alive: Any = None
+    ) -> dask.array.Array:
+        """A lazy float array with a (function, *args) for each block. `keep_alive` lasts while it is used."""
+        name = f"{name}-{self._token}"
+        for position, call in blocks.items():
+            self._put((name, *position), *call)
+        tasks = {**self.tasks, f"keep-{self._token}": DataNode(None, keep_alive)}
+        return dask.array.Array(tasks, name, chunks, dtype=float)
+
     def run(self, results: Sequence[TaskRef]) -> list[Any]:
         keys = [result.key for result in results]
         client = active_client()
@@ -75,7 +88,7 @@ class Graph:
         wanted = settings.show_progress() and len(sampled) > 1
         bar_format = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
         with (
-            tqdm(desc=self.phase, total=len(sampled), delay=1, bar_format=bar_format)
+            tqdm(desc=self.phase, total=len(sampled), delay=_PROGRESS_DELAY, bar_format=bar_format)
             if wanted
             else nullcontext() as bar
         ):

@@ -56,6 +56,12 @@ class OpenStore:
             raise DistGLMError(f"{self.root.store} has lost the array {listing(lost)}.")
         return {name: CheckedArray(array, strict=name in ours) for name, array in found.items()}
 
+    def read_arrays(self, group: str) -> dict[str, np.ndarray]:
+        return {
+            name: array.read(tuple(slice(0, n) for n in array.shape))
+            for name, array in self.arrays(group).items()
+        }
+
     def group(self, path: str) -> zarr.Group:
         node = self.root.get(path) if path else self.root
         if not isinstance(node, zarr.Group):

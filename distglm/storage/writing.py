@@ -107,6 +107,10 @@ def write_arrays(
         )
 
 
+def write_attributes(store: Path, group: str, attrs: dict[str, Any]) -> None:
+    zarr.open_group(store, path=group).attrs.update(attrs)
+
+
 def _storable(name: str, variable: xr.Variable) -> xr.Variable:
     """Drop inherited encodings, which can corrupt values, and give text a stable data type."""
     if "/" in name:

@@ -1,0 +1,41 @@
+"""Simulate a cohort into Zarr, analyse it and print what was found."""
+
+import argparse
+from pathlib import Path
+
+from distglm.cli.options import add_cluster_options, cluster
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--out", type=Path, default=Path("distglm-demo"), metavar="FOLDER", help="default: distglm-demo"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the files of an earlier demo")
+    add_cluster_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    import distglm as dg
+    from distglm.cli.printing import ALPHA, describe_test
+    from distglm.model.persistence import save_analysis
+    from distglm.simulation import simulate_cohort
+    from distglm.storage.writing import check_target
+
+    cohort_path, results_path = args.out / "cohort.zarr", args.out / "results.zarr"
+    check_target(results_path, args.overwrite)
+    with cluster(args):
+        print(f"Simulating a cohort into {cohort_path}", flush=True)
+        dg.save(simulate_cohort(), cohort_path, overwrite=args.overwrite)
+        cohort = dg.open(cohort_path)
+        print("Fitting (a first run also compiles the kernels)\n", flush=True)
+        fit = dg.fit("gm ~ age + sex + site", cohort, mask="brain", robust="bisquare")
+        age, sex = (dg.correct(fit.test(term), "fdr") for term in ("age", "sex"))
+        save_analysis(fit, [age, sex], results_path, overwrite=args.overwrite)
+        found, truth = age["p_adj"] <= ALPHA, cohort["true_effect"].compute()
+        print(fit.summary(), describe_test(age), describe_test(sex), sep="\n\n")
+    print(
+        f"\nThe simulation put an age effect in {int(truth.sum())} voxels: {int((found & truth).sum())} were found, "
+        f"with {int((found & ~truth).sum())} false discoveries. It has no sex effect.\n"
+        f"It corrupted the scan of {cohort.attrs['bad_scan']}; the lowest mean weight is that of {fit.mean_weight.idxmin().item()}.\n"
+        f"Saved to {results_path}"
+    )

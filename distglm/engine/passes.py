@@ -1,0 +1,143 @@
+"""The two schedules: a kernel on whole panels, or a reduction over split rows."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from dask.task_spec import TaskRef
+
+from distglm.engine.design_rows import DesignRows, HeldDesign, span
+from distglm.engine.graph import Graph
+from distglm.engine.plan import Plan, Reader, Strip, make_plan
+from distglm.engine.rechunk import as_panels
+from distglm.engine.scratch import Scratch
+from distglm.engine.source import Source
+from distglm.engine.summaries import Keeper, Part, Summaries
+from distglm.kernels.solution import Solution
+
+PanelKernel = Callable[..., tuple[Solution, np.ndarray | None]]
+"""From (rows, y, *args) to a Solution, and perhaps an array to be summed over all outcomes."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The outcomes, which of them to fit (a mask on their grid, or None), and the design."""
+
+    source: Source
+    mask: np.ndarray | None
+    design: DesignRows
+
+    def plan(self, effort: float = 1.0) -> Plan:
+        return make_plan(self.source, self.mask, self.design.max_rows, effort)
+
+    @contextmanager
+    def panels(self, effort: float) -> Iterator[Plan]:
+        """A plan of panels, rechunked through scratch space if need be. The design must be held."""
+        scratch = Scratch()
+        try:
+            yield as_panels(self.plan(effort), scratch)
+        finally:
+            scratch.remove()
+
+
+def panel_graph(
+    phase: str, plan: Plan, design: HeldDesign, keeper: Keeper, effort: float, kernel: PanelKernel, *args: Any
+) -> tuple[Graph, list[TaskRef]]:
+    """A graph whose results are the kernel's summed array and then the parts."""
+    graph, name = Graph(phase), phase.replace(" ", "-")
+    shared = graph.share("design", design), graph.share("arguments", args)
+    results = [
+        graph.work(
+            name,
+            _fit_panels,
+            [plan.reader(graph, strip, plan.slabs[0]) for strip in group],
+            keeper,
+            kernel,
+            *shared,
+        )
+        for group in plan.panel_groups(effort)
+    ]
+    total = graph.reduce("sum-over-outcomes", _sum_of_seconds, results)
+    return graph, [
+        graph.add("total", _second, total),
+        *(graph.add("summaries", _first, result) for result in results),
+    ]
+
+
+def fit_panels(
+    phase: str, plan: Plan, design: HeldDesign, effort: float, kernel: PanelKernel, *args: Any
+) -> tuple[Summaries, Any]:
+    """Read each panel once and fit it."""
+    scratch = Scratch()
+    graph, results = panel_graph(
+        phase, plan, design, Keeper.of(scratch, plan.n_outcomes), effort, kernel, *args
+    )
+    total, *parts = graph.run(results)
+    return Summaries.of(parts, scratch), total
+
+
+def _fit_panels(
+    readers: list[Reader], keeper: Keeper, kernel: PanelKernel, design: HeldDesign, args: tuple
+) -> tuple[Part, Any]:
+    solutions, total = [], None
+    for reader in readers:
+        solution, extra = kernel(design.rows, reader.read(slice(0, design.rows.scale.size)), *args)
+        solutions.append(solution.with_values(index=reader.strip.index))
+        total = extra if total is None else total + extra
+    return keeper.keep(solutions), total
+
+
+def _first(pair: tuple) -> Any:
+    return pair[0]
+
+
+def _second(pair: tuple) -> Any:
+    return pair[1]
+
+
+def _sum_of_seconds(pairs: list[tuple]) -> tuple[None, Any]:
+    return None, None if pairs[0][1] is None else sum(pair[1] for pair in pairs)
+
+
+def reduce_rows(
+    graph: Graph,
+    name: str,
+    plan: Plan,
+    design: DesignRows,
+    strip: Strip,
+    kernel: Callable[..., Any],
+    merge: Callable[[list[Any]], Any],
+    *args: Any,
+) -> TaskRef:
+    """Merge `kernel(rows, y, *args)` over all the rows of a strip."""
+    shared, unindexed = graph.share("arguments", args), replace(strip, index=strip.index[:0])
+    parts = [
+        graph.work(
+            name,
+            _fold,
+            plan.reader(graph, unindexed, span(slabs)),
+            design.window(graph, span(slabs)),
+            tuple(slabs),
+            kernel,
+            merge,
+            shared,
+        )
+        for slabs in plan.slab_groups(strip, design.row_bytes)
+    ]
+    return graph.reduce(f"merge-{name}", merge, parts)
+
+
+def _fold(
+    reader: Reader, design: Any, slabs: Sequence[slice], kernel: Callable, merge: Callable, args: tuple
+) -> Any:
+    total: list[Any] = []
+    for slab in slabs:
+        y = reader.read(slab)
+        total = [merge([*total, *(kernel(rows, y[piece], *args) for piece, rows in design.pieces(slab))])]
+    return total[0]
+
+
+def add_up(parts: list[np.ndarray]) -> np.ndarray:
+    return sum(parts[1:], parts[0])

@@ -1,0 +1,159 @@
+"""Cut the outcomes into strips and the rows into slabs, along stored chunks and within the memory budget."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+from dask.task_spec import Task
+
+from distglm import settings
+from distglm.engine.graph import Graph, worker_threads
+from distglm.engine.source import Box, Edges, Source, Window
+
+MAX_TASKS = 16_000  # that read data, in one pass
+_STRIP_BYTES = 4 * 2**20
+_STRIP_OUTCOMES = 256
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A box of outcomes. `keep` picks those inside the mask (None: all); `index` is their place in the grid."""
+
+    box: Box
+    keep: np.ndarray | None
+    index: np.ndarray
+
+    @property
+    def width(self) -> int:
+        return math.prod(part.stop - part.start for part in self.box)
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads one strip, inside a task."""
+
+    window: Window
+    strip: Strip
+
+    def read(self, rows: slice) -> np.ndarray:
+        """(n_rows, n_kept)"""
+        values = self.window.read((rows, *self.strip.box)).reshape(rows.stop - rows.start, -1)
+        if self.strip.keep is None:
+            return values
+        return (
+            values.T[self.strip.keep].T if values.flags.f_contiguous else values.take(self.strip.keep, axis=1)
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    """With one slab, each strip is a panel: all its observations fit in a task."""
+
+    source: Source
+    strips: Sequence[Strip]
+    slabs: Sequence[slice]
+
+    @property
+    def n_outcomes(self) -> int:
+        return sum(strip.index.size for strip in self.strips)
+
+    @property
+    def panels(self) -> bool:
+        return len(self.slabs) == 1
+
+    def reader(self, graph: Graph, strip: Strip, rows: slice) -> Task:
+        """A task argument that arrives as a Reader."""
+        return Task(None, Reader, self.source.window(graph, (rows, *strip.box)), strip)
+
+    def panel_groups(self, effort: float = 1.0) -> list[Sequence[Strip]]:
+        """Strips for each task: enough tasks to keep every thread busy, but none trivial.
+
+        `effort` is the work per byte, relative to least squares.
+        """
+        total = self.slabs[0].stop * sum(strip.width for strip in self.strips) * self.source.itemsize
+        wanted = max(
+            min(8 * worker_threads(), total * effort / 2**23),
+            total * max(effort / 8, 1) / settings.block_bytes(),
+        )
+        return split(self.strips, min(wanted, MAX_TASKS) if self.source.streams else wanted)
+
+    def slab_groups(self, strip: Strip, row_bytes: int) -> list[Sequence[slice]]:
+        """Slabs for each task. It does not depend on the workers, since it decides the order of the sums."""
+        wanted = (
+            self.slabs[-1].stop
+            * (strip.width * self.source.itemsize + row_bytes)
+            / (settings.block_bytes() / 2)
+        )
+        return split(self.slabs, min(wanted, MAX_TASKS / len(self.strips)) if self.source.streams else wanted)
+
+
+def split(items: Sequence[Item], n_groups: float) -> list[Sequence[Item]]:
+    n_groups = min(max(math.ceil(n_groups), 1), len(items))
+    return [items[len(items) * k // n_groups : len(items) * (k + 1) // n_groups] for k in range(n_groups)]
+
+
+def make_plan(
+    source: Source, mask: np.ndarray | None, max_rows: int | None = None, effort: float = 1.0
+) -> Plan:
+    """Panels where they fit. `max_rows` limits a slab, for designs that are built block by block."""
+    n_obs, budget = source.shape[0], settings.block_bytes()
+    height = min(n_obs, max_rows or n_obs)
+    width = max(_STRIP_BYTES / effort / (height * source.itemsize), _STRIP_OUTCOMES / min(effort, 8))
+    width = min(width, budget / (height * source.itemsize))
+    edges = _coarsened(source, max(int(width), 1))
+    strips = list(strips_of(edges, mask))
+    widest = math.prod(int(np.diff(along).max()) for along in edges)
+    height = min(height, max(budget // (widest * source.itemsize), 1))
+    return Plan(
+        source,
+        strips,
+        slices(_merged(source.edges[0], height) if source.edges else even_edges(n_obs, height)),
+    )
+
+
+def strips_of(edges: Sequence[Edges], mask: np.ndarray | None, skip_empty: bool = True) -> Iterator[Strip]:
+    shape = tuple(along[-1] for along in edges)
+    grid = np.arange(math.prod(shape)).reshape(shape)
+    for box in itertools.product(*map(slices, edges)):
+        index, inside = grid[(*box, ...)].ravel(), None if mask is None else mask[(*box, ...)].ravel()
+        if inside is None or inside.all():
+            yield Strip(box, None, index)
+        elif inside.any() or not skip_empty:
+            yield Strip(box, np.flatnonzero(inside), index[inside])
+
+
+def slices(edges: Edges) -> list[slice]:
+    return [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+def even_edges(size: int, step: int) -> Edges:
+    count = -(-size // step)
+    return tuple(size * k // count for k in range(count + 1))
+
+
+def _merged(edges: Edges, limit: int) -> Edges:
+    """Join neighbouring chunks up to `limit` long. A chunk is never split, or it would be read twice."""
+    out = [0]
+    for start, stop in itertools.pairwise(edges):
+        if stop - out[-1] > limit and start > out[-1]:
+            out.append(start)
+    return (*out, edges[-1])
+
+
+def _coarsened(source: Source, width: int) -> list[Edges]:
+    """Edges along the outcome axes for boxes of about `width` outcomes, grown from the last axis."""
+    shape = source.shape[1:]
+    sizes = [int(np.diff(along).max()) for along in source.edges[1:]] if source.edges else [1] * len(shape)
+    edges: list[Edges] = []
+    for axis in reversed(range(len(shape))):
+        limit = max(width * sizes[axis] // math.prod(sizes), 1)
+        edges.insert(
+            0, _merged(source.edges[axis + 1], limit) if source.edges else even_edges(shape[axis], limit)
+        )
+        sizes[axis] = int(np.diff(edges[0]).max())
+    return edges

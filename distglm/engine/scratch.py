@@ -1,0 +1,40 @@
+"""Temporary folders that the client and the workers share."""
+
+import shutil
+import uuid
+import weakref
+from pathlib import Path
+
+from distglm import settings
+from distglm.errors import DistGLMError
+
+
+class Scratch:
+    """A private folder, made on first use and removed with this object. Tasks get only its `path`."""
+
+    def __init__(self) -> None:
+        self.path = Path(settings.scratch_folder()).expanduser().resolve() / f"distglm-{uuid.uuid4().hex}"
+        self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+    def __reduce__(self) -> tuple:
+        return Path, (self.path,)  # a copy must not remove the folder
+
+
+def prepared(folder: Path) -> Path:
+    """Make a scratch folder, from inside a task."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        raise DistGLMError(
+            f"Can't make scratch space ({error}). Set distglm.scratch to a writable folder."
+        ) from error
+    return folder
+
+
+def require_visible(path: Path) -> None:
+    if not path.exists():
+        raise DistGLMError(
+            f"The scratch file {path} is not visible here. Set distglm.scratch (DASK_DISTGLM__SCRATCH) "
+            "to a folder that the client and all workers share."
+        )

@@ -1,0 +1,110 @@
+"""Arrays as tasks see them: observations first, read a box at a time."""
+
+import bisect
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array
+import numpy as np
+from dask.blockwise import Blockwise
+from dask.task_spec import List, Task, TaskRef
+
+from distglm.engine.graph import Graph, active_client
+
+Box = tuple[slice, ...]
+Edges = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Window:
+    """Part of an array that starts at `origin`. Boxes and `origin` put the observations first."""
+
+    data: Any
+    axes: tuple[int, ...]
+    origin: tuple[int, ...]
+
+    def read(self, box: Box) -> np.ndarray:
+        local = [
+            slice(part.start - start, part.stop - start) for part, start in zip(box, self.origin, strict=True)
+        ]
+        stored_order = tuple(local[self.axes.index(axis)] for axis in range(len(box)))
+        return np.asarray(self.data[stored_order]).transpose(self.axes)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A NumPy array, a Dask array, or anything stored that can be sliced.
+
+    Attributes
+    ----------
+    axes
+        The axes of `data`, the observations' first.
+    edges
+        The chunk boundaries along each of `axes`; None in memory, where any cut is as good as another.
+    """
+
+    data: Any
+    axes: tuple[int, ...]
+    edges: tuple[Edges, ...] | None
+
+    @classmethod
+    def of(cls, data: Any, axis: int = 0) -> "Source":
+        axes = (axis, *(other for other in range(data.ndim) if other != axis))
+        if not isinstance(data, dask.array.Array):
+            return cls(np.asarray(data), axes, None)
+        edges = tuple((0, *itertools.accumulate(data.chunks[k])) for k in axes)
+        return cls(_stored_array(data), axes, edges)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.data.shape[axis] for axis in self.axes)
+
+    @property
+    def itemsize(self) -> int:
+        return self.data.dtype.itemsize
+
+    @property
+    def streams(self) -> bool:
+        """Whether a task reads its window piece by piece, rather than receiving all of it."""
+        return not isinstance(self.data, dask.array.Array)
+
+    def window(self, graph: Graph, box: Box) -> Task | Window:
+        """A task argument that arrives as a Window covering `box`."""
+        if self.edges is None:
+            whole = Window(self.data, self.axes, (0,) * len(box))
+            if active_client() is None:
+                return whole
+            return Window(whole.read(box), tuple(range(len(box))), tuple(part.start for part in box))
+        if self.streams:
+            return Task(None, Window, graph.share("source", self.data), self.axes, (0,) * len(box))
+        graph.include(self.data)
+        spans = [
+            range(bisect.bisect_right(edges, part.start) - 1, bisect.bisect_left(edges, part.stop))
+            for part, edges in zip(box, self.edges, strict=True)
+        ]
+        origin = tuple(edges[span[0]] for span, edges in zip(spans, self.edges, strict=True))
+        stored_spans = [spans[self.axes.index(axis)] for axis in range(len(box))]
+        blocks = List(*(TaskRef((self.data.name, *index)) for index in itertools.product(*stored_spans)))
+        return Task(None, _window_of_blocks, blocks, tuple(map(len, stored_spans)), self.axes, origin)
+
+
+def _window_of_blocks(
+    blocks: list, counts: tuple[int, ...], axes: tuple[int, ...], origin: tuple[int, ...]
+) -> Window:
+    nested = np.empty(math.prod(counts), object)
+    for k, block in enumerate(blocks):
+        nested[k] = block
+    return Window(blocks[0] if len(blocks) == 1 else np.block(nested.reshape(counts).tolist()), axes, origin)
+
+
+def _stored_array(array: dask.array.Array) -> Any:
+    """What `array` merely slices, as after opening a store; else `array`. One task can then read and reduce."""
+    layers = array.dask.layers
+    original = f"original-{array.name}"
+    if set(layers) == {array.name, original} and isinstance(layers[array.name], Blockwise):
+        task = layers[array.name].task
+        if task.func is dask.array.core.getter and not task.kwargs.get("lock"):
+            return layers[original][original]
+    return array

@@ -1,0 +1,66 @@
+"""Compiled medians. Counting passes vectorise and sorting doesn't, so the search counts."""
+
+import numpy as np
+
+from distglm.kernels.jit import jit
+
+_FEW = 12
+
+
+@jit
+def _select(values: np.ndarray, low_rank: int, high_rank: int) -> float:
+    """The mean of two neighbouring (or equal) order statistics, by Hoare's selection in place."""
+    left, right = 0, values.size - 1
+    while left < right:
+        pivot, i, j = values[high_rank], left, right
+        while i <= j:
+            while values[i] < pivot:
+                i += 1
+            while values[j] > pivot:
+                j -= 1
+            if i <= j:
+                values[i], values[j] = values[j], values[i]
+                i, j = i + 1, j - 1
+        left = i if j < high_rank else left
+        right = j if high_rank < i else right
+    low = values[low_rank]
+    for i in range(low_rank if low_rank < high_rank else 0):
+        low = max(low, values[i])
+    return (low + values[high_rank]) / 2
+
+
+@jit
+def sample_median(values: np.ndarray) -> float:
+    """One of the values, near the middle: the median of some evenly spaced ones."""
+    sample = values[:: values.size // 15 + 1].copy()
+    return _select(sample, sample.size // 2, sample.size // 2)
+
+
+@jit
+def middle(values: np.ndarray, low_rank: int, high_rank: int, guess: float, work: np.ndarray) -> float:
+    """The mean of two neighbouring order statistics of non-negative values, searched near `guess`."""
+    n = values.size
+    low, high, n_low, n_high = -1.0, np.inf, 0, n  # n_low values are <= low, and n_high are <= high
+    probe = guess if guess > 0 else sample_median(values)
+    for _ in range(10):
+        if n_high - n_low <= _FEW:
+            break
+        count = 0
+        for i in range(n):
+            count += values[i] <= probe
+        if count <= low_rank:
+            low, n_low = probe, count
+        elif count > high_rank:
+            high, n_high = probe, count
+        aim = high_rank + 3 if n_high - high_rank > low_rank - n_low else low_rank - 2
+        if low >= 0 and high < np.inf and low_rank != count - 1:
+            probe = low + (high - low) * (aim - n_low) / (n_high - n_low)
+        else:  # near their median, absolute residuals have a density of about 0.4 on a log scale
+            probe *= np.exp((aim - count) / (0.35 * n))
+        if not low < probe < high:
+            break
+    kept = 0
+    for i in range(n):
+        work[kept] = values[i]
+        kept += (values[i] > low) & (values[i] <= high)
+    return _select(work[:kept], low_rank - n_low, high_rank - n_low) if kept == n_high - n_low else np.nan

@@ -1,0 +1,21 @@
+"""Results with a value for every observation of every outcome, NaN where it was not used."""
+
+import numpy as np
+
+from distglm.kernels.basis import Rows
+from distglm.kernels.solution import Solution
+
+
+def residuals(rows: Rows, y: np.ndarray, solution: Solution) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return y - solution["shift"] - (rows.z / rows.scale).T @ solution["coef"].T
+
+
+def fitted(rows: Rows, y: np.ndarray, solution: Solution) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        values = (rows.z / rows.scale).T @ solution["coef"].T + solution["shift"]
+    return np.where(np.isnan(y), np.nan, values)
+
+
+def given_weights(rows: Rows, y: np.ndarray, solution: Solution) -> np.ndarray:
+    return np.where(np.isnan(y) | (rows.scale[:, None] == 0), np.nan, rows.scale[:, None] ** 2)

@@ -1,0 +1,252 @@
+"""Find a model's variables in the user's data, and strip their labels for the engine."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from zarr.abc.store import Store
+
+from distglm.engine.design_rows import Table, fits_in_memory
+from distglm.engine.source import Source
+from distglm.errors import DistGLMError, listing, unknown
+from distglm.model.expressions import Expression
+from distglm.model.formula import Formula
+from distglm.model.grid import Grid
+from distglm.storage import reading
+
+Data = xr.Dataset | xr.DataArray | pd.DataFrame | str | os.PathLike | Store
+
+
+class Variables:
+    """A Dataset's or a DataFrame's variables by name. A DataFrame's columns are converted only when used."""
+
+    def __init__(self, data: Data) -> None:
+        if isinstance(data, str | os.PathLike | Store):
+            data = reading.open(data)
+        if isinstance(data, xr.DataArray):
+            data = data.to_dataset(name="y" if data.name is None else data.name)
+        self.frame = data if isinstance(data, pd.DataFrame) else None
+        if self.frame is not None:
+            index = self.frame.index
+            self.row_dim = str(index.name or "index")
+            labelled = not (isinstance(index, pd.MultiIndex) or index.equals(pd.RangeIndex(len(index))))
+            data = xr.Dataset(
+                coords={self.row_dim: np.asarray(index)} if labelled else {}, attrs=self.frame.attrs
+            )
+        if not isinstance(data, xr.Dataset):
+            raise DistGLMError(
+                f"The data must be a Dataset, a DataFrame or a store's path, not a {type(data).__name__}."
+            )
+        self.dataset = data
+        self.columns = [
+            name
+            for name in (data.data_vars if self.frame is None else self.frame.columns)
+            if isinstance(name, str)
+        ]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.columns or name in self.dataset.variables
+
+    def __getitem__(self, name: str) -> xr.Variable:
+        if name not in self:
+            raise unknown("column", name, dict.fromkeys([*self.columns, *self.dataset.variables]))
+        if self.frame is None or name not in self.columns:
+            return self.dataset.variables[name]
+        column = self.frame[name]
+        if isinstance(column, pd.DataFrame):
+            raise DistGLMError(f"The data have {column.shape[1]} columns named {name!r}.")
+        values, attrs = _from_pandas(column.array)
+        return xr.Variable(self.row_dim, values, attrs, fastpath=True)
+
+    def one_dimensional(self) -> list[str]:
+        return [name for name in self.columns if self.frame is not None or self[name].ndim == 1]
+
+
+def _from_pandas(array: Any) -> tuple[np.ndarray, dict[str, Any]]:
+    """Plain values, with a categorical's levels."""
+    if isinstance(array.dtype, pd.CategoricalDtype):
+        categories = array.dtype.categories
+        levels = (
+            categories.tolist() if categories.dtype.kind in "biuf" else [str(level) for level in categories]
+        )
+        return np.array([*levels, None], object)[array.codes], {"levels": levels}
+    if isinstance(array, pd.arrays.NumpyExtensionArray) and array.dtype.kind != "O":
+        return np.asarray(array), {}
+    if array.dtype.kind in "biuf":
+        return array.to_numpy(float, na_value=np.nan), {}
+    return np.asarray(array) if array.dtype.kind in "mM" else array.to_numpy(object, na_value=None), {}
+
+
+def _plain(name: str, variable: xr.Variable) -> xr.Variable:
+    """As numbers or as text."""
+    if not isinstance(variable.dtype, np.dtype):
+        variable = xr.Variable(variable.dims, *_from_pandas(pd.array(variable.data)), fastpath=True)
+    if variable.dtype.kind in "ST":
+        variable = variable.astype(str if variable.dtype.kind == "S" else object)
+    if variable.dtype.kind == "O" and not variable.chunks and "levels" not in variable.attrs:
+        kind = pd.api.types.infer_dtype(variable.values.ravel())
+        if kind in ("integer", "floating", "mixed-integer-float", "decimal", "boolean", "empty"):
+            return variable.copy(
+                data=np.where(pd.isna(variable.values), np.nan, variable.values).astype(float)
+            )
+        if kind not in ("string", "mixed", "mixed-integer") or any(
+            hasattr(v, "calendar") for v in variable.values.flat[:1]
+        ):
+            raise _wrong_type(name, kind)
+    if variable.dtype.kind not in "biufOU":
+        raise _wrong_type(name, variable.dtype)
+    return variable
+
+
+def _wrong_type(name: str, kind: object) -> DistGLMError:
+    return DistGLMError(
+        f"{name!r} holds {kind} values. Convert it to real numbers (a date to years, say) or to text."
+    )
+
+
+@dataclass(frozen=True)
+class ModelData:
+    """The variables of one model.
+
+    Attributes
+    ----------
+    dims
+        The outcome's dimensions as the user has them; `dim` is the observations'.
+    declared
+        The levels of the variables that are known to be factors.
+    absent_chunks
+        For the variables in another program's store that lack some.
+    """
+
+    variables: Variables
+    dim: str
+    dims: tuple[str, ...]
+    outcome: Source
+    table: Table
+    declared: Mapping[str, list]
+    grid: Grid
+    absent_chunks: dict[str, int]
+
+    def like_outcome(self, values: Any, name: str) -> xr.DataArray:
+        """Label an array that has the observations first."""
+        coords = {**self.grid.coords_on(self.grid.dims), **self.observation_coords()}
+        return (
+            xr.DataArray(values, dims=(self.dim, *self.grid.dims), name=name)
+            .assign_coords(coords)
+            .transpose(*self.dims)
+        )
+
+    def observation_coords(self) -> dict[Any, xr.Variable]:
+        return {
+            name: each.variable
+            for name, each in self.variables.dataset.coords.items()
+            if each.dims == (self.dim,)
+        }
+
+
+def bind(formula: Formula, variables: Variables, dim: str | None, weights: str | None) -> ModelData:
+    columns = {
+        name: _plain(name, variables[name]) for name in (*formula.variables, *([weights] if weights else []))
+    }
+    outcome = _outcome(formula, variables)
+    dim = _observation_dim(outcome, columns, variables, dim)
+    for name, size in outcome.sizes.items():
+        if size == 0:
+            raise DistGLMError(
+                f"There are no {'rows' if name == dim else 'outcomes'}: the dimension {name!r} is empty."
+            )
+    table = Table({name: Source.of(column.data) for name, column in columns.items()}, outcome.sizes[dim])
+    used = [*columns, *(name for each in formula.outcomes.values() for name in each.variables)]
+    stored = variables.dataset.variables
+    absent = {
+        name: count
+        for name in used
+        if name in stored and (count := stored[name].encoding.get("absent_chunks"))
+    }
+    extra = {"outcome": list(formula.outcomes)} if len(formula.outcomes) > 1 else {}
+    return ModelData(
+        variables,
+        dim,
+        tuple(map(str, outcome.dims)),
+        Source.of(outcome.data, outcome.dims.index(dim)),
+        table.loaded() if fits_in_memory(table.n_obs, len(columns)) else table,
+        {name: list(column.attrs["levels"]) for name, column in columns.items() if "levels" in column.attrs},
+        Grid.of(variables.dataset, outcome, dim, extra),
+        absent,
+    )
+
+
+def _outcome(formula: Formula, variables: Variables) -> xr.Variable:
+    outcomes = []
+    for text, expression in formula.outcomes.items():
+        inputs = {name: _plain(name, variables[name]) for name in expression.variables}
+        for name, each in inputs.items():
+            if each.dtype.kind in "OU":
+                found = pd.Series(
+                    each[(slice(10_000), *(slice(1),) * (each.ndim - 1))].values.ravel()
+                ).dropna()
+                text_only = found[pd.to_numeric(found, errors="coerce").isna()]
+                examples = listing((text_only if len(text_only) else found).unique(), 3)
+                raise DistGLMError(
+                    f"The outcome {name!r} must hold numbers, but it holds text such as {examples}."
+                )
+            if name in formula.predictors and text == name:
+                raise DistGLMError(f"{name!r} is both the outcome and a predictor.")
+        if expression.kind == "variable":
+            outcomes.append(inputs[expression.name])
+        else:
+            transform = partial(_transformed, expression, tuple(inputs))
+            outcomes.append(
+                xr.apply_ufunc(transform, *inputs.values(), dask="parallelized", output_dtypes=[float])
+            )
+    if len(outcomes) == 1:
+        return outcomes[0]
+    if any(set(each.dims) != set(outcomes[0].dims) or "outcome" in each.dims for each in outcomes):
+        raise DistGLMError(
+            f"The outcomes {listing(formula.outcomes)} must have the same dimensions, none named 'outcome'."
+        )
+    return xr.Variable.concat([each.to_base_variable() for each in outcomes], "outcome").transpose(
+        ..., "outcome"
+    )
+
+
+def _transformed(expression: Expression, names: tuple[str, ...], *inputs: np.ndarray) -> np.ndarray:
+    """An undefined value, such as the log of a negative one, must give a status and not pass for missing."""
+    values = np.asarray(expression.evaluate(dict(zip(names, inputs, strict=True)), {}), dtype=float)
+    missing = sum(np.isnan(each) for each in inputs) > 0
+    return np.where(missing, np.nan, np.where(np.isnan(values), np.inf, values))
+
+
+def _observation_dim(
+    outcome: xr.Variable, columns: Mapping[str, xr.Variable], variables: Variables, dim: str | None
+) -> str:
+    for name, column in columns.items():
+        if column.ndim != 1:
+            raise DistGLMError(
+                f"{name!r} must have one value for each observation, but it has the dimensions {column.dims}."
+            )
+    candidates = {column.dims[0] for column in columns.values()} | ({dim} if dim else set())
+    if dim is not None and dim not in outcome.dims:
+        raise unknown("dimension", dim, outcome.dims)
+    if len(candidates) > 1:
+        found = ", ".join(f"{name!r} on {column.dims[0]!r}" for name, column in columns.items())
+        raise DistGLMError(
+            f"The predictors must all lie along {repr(dim) if dim else 'one dimension'}; found {found}."
+        )
+    subject_id = variables.dataset.attrs.get("subject_id")
+    if not candidates and (outcome.ndim == 1 or variables.frame is not None):
+        candidates = {outcome.dims[0]}
+    if not candidates and subject_id in variables:
+        candidates = set(variables[subject_id].dims)
+    if not candidates:
+        raise DistGLMError(f"Say which of {listing(outcome.dims)} holds the observations, with dim= (--dim).")
+    if (found_dim := candidates.pop()) not in outcome.dims:
+        raise DistGLMError(
+            f"The predictors lie along {found_dim!r}, but the outcome has the dimensions {outcome.dims}."
+        )
+    return str(found_dim)

@@ -1,0 +1,258 @@
+"""A formula with everything learned from the data: it builds any rows of the design, and can be stored."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, reduce
+from typing import Any
+
+import formulaic
+import numpy as np
+import pandas as pd
+from formulaic.parser.types import Factor, Term
+from formulaic.transforms.contrasts import TreatmentContrasts
+
+from distglm.engine.design_rows import Columns
+from distglm.errors import DistGLMError, listing
+from distglm.model.formula import Formula, parse
+from distglm.model.transforms import LEARNED
+
+Product = tuple[tuple[str, bool], ...]
+"""Predictors whose columns are multiplied, each with whether it is coded by contrasts (not indicators)."""
+
+
+def is_missing(values: np.ndarray) -> np.ndarray | None:
+    """Which values are missing, or None if none is. Empty text is missing."""
+    if values.dtype.kind == "f":
+        missing = np.isnan(values) if values.size and np.isnan(values.max()) else None
+    else:
+        missing = pd.isna(values) | (values == "") if values.dtype.kind in "OUT" else None
+    return missing if missing is not None and missing.any() else None
+
+
+@dataclass(frozen=True)
+class RowFilter:
+    """Drops the rows with a missing predictor, or with a weight that is missing or zero."""
+
+    weights: str | None
+
+    def dropped(self, columns: Columns) -> dict[str, np.ndarray]:
+        """The rows that each variable rules out."""
+        out = {
+            name: missing for name, values in columns.items() if (missing := is_missing(values)) is not None
+        }
+        if self.weights is not None:
+            weights = columns[self.weights]
+            if (bad := (weights < 0) | (weights == np.inf)).any():
+                raise DistGLMError(
+                    f"Weights must be finite and not negative, but {self.weights!r} holds {weights[bad][0]}."
+                )
+            if not (weights > 0).all():
+                out[self.weights] = ~(weights > 0)
+        return out
+
+    def select(self, columns: Columns) -> tuple[Columns, np.ndarray | None]:
+        """The rows that are used, and which they are (None: all)."""
+        if not (dropped := self.dropped(columns)):
+            return columns, None
+        keep = ~np.logical_or.reduce(list(dropped.values()))
+        return {name: values[keep] for name, values in columns.items()}, keep
+
+
+@dataclass(frozen=True)
+class Design:
+    """The columns of a model.
+
+    Attributes
+    ----------
+    levels
+        Of each predictor that is a factor, the reference first.
+    states
+        What each learning transform learned, by its text.
+    products
+        For each term, the groups of columns that it adds to the earlier terms.
+    """
+
+    formula: Formula
+    weights: str | None
+    levels: Mapping[str, tuple]
+    states: Mapping[str, Any]
+    products: tuple[tuple[Product, ...], ...]
+
+    @classmethod
+    def of(
+        cls, formula: Formula, weights: str | None, levels: Mapping[str, tuple], states: Mapping[str, Any]
+    ) -> "Design":
+        return cls(formula, weights, levels, states, _products(formula.terms, frozenset(levels)))
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "formula": self.formula.text,
+            "variables": self.formula.variables,
+            "weights": self.weights,
+            "levels": self.levels,
+            "states": self.states,
+            "products": self.products,
+        }
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> "Design":
+        levels = {name: tuple(values) for name, values in record["levels"].items()}
+        products = tuple(tuple(tuple(map(tuple, product)) for product in term) for term in record["products"])
+        return cls(
+            parse(record["formula"], record["variables"]),
+            record["weights"],
+            levels,
+            record["states"],
+            products,
+        )
+
+    @cached_property
+    def term_names(self) -> list[str]:
+        return [":".join(term) or "Intercept" for term in self.formula.terms]
+
+    @cached_property
+    def spans(self) -> dict[Product, slice]:
+        """The columns of each product."""
+        products = [product for term in self.products for product in term]
+        sizes = [int(np.prod([len(self.labels(*part)) for part in product])) for product in products]
+        ends = itertools.accumulate(sizes)
+        return {
+            product: slice(end - size, end) for product, size, end in zip(products, sizes, ends, strict=True)
+        }
+
+    @property
+    def n_columns(self) -> int:
+        return list(self.spans.values())[-1].stop
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Of the coefficients. Within a product, the first predictor varies fastest."""
+        return [
+            ":".join(reversed(labels)) or "Intercept"
+            for product in self.spans
+            for labels in itertools.product(*(self.labels(*part) for part in reversed(product)))
+        ]
+
+    @cached_property
+    def constant(self) -> np.ndarray:
+        """Marks columns that add up to 1: the intercept, or else a full set of indicators."""
+        marks = np.zeros(self.n_columns)
+        for product, columns in self.spans.items():
+            if all(name in self.levels and not reduced for name, reduced in product):
+                marks[columns] = 1
+                break
+        return marks
+
+    def coding(self, name: str, reduced: bool) -> np.ndarray:
+        """The (n_levels, n_columns) matrix that codes a factor."""
+        return self._contrast_matrices[name] if reduced else np.eye(len(self.levels[name]))
+
+    @cached_property
+    def _contrast_matrices(self) -> dict[str, np.ndarray]:
+        return {
+            name: np.asarray(self._scheme(name).get_coding_matrix(list(levels)), float)
+            for name, levels in self.levels.items()
+        }
+
+    def reference_level(self, name: str) -> int:
+        """The position of the level that contrasts code as all zeros, else 0."""
+        return int(np.argmin(self._contrast_matrices[name].any(axis=1)))
+
+    def _scheme(self, name: str) -> Any:
+        return self.formula.predictors[name].coding or TreatmentContrasts()
+
+    def labels(self, name: str, reduced: bool) -> list[str]:
+        expression = self.formula.predictors[name].expression
+        if name in self.levels:
+            levels, scheme = list(self.levels[name]), self._scheme(name)
+            try:
+                fields = scheme.get_coding_column_names(levels, reduced_rank=reduced)
+            except ValueError as error:
+                raise DistGLMError(f"Can't code {name}: {error}") from None
+            return [
+                scheme.get_factor_format(levels, reduced).format(name=name, field=field) for field in fields
+            ]
+        if expression.kind == "learned" and LEARNED[expression.name].several_columns:
+            transform = LEARNED[expression.name](**dict(expression.options))
+            return [f"{name}[{label}]" for label in transform.labels(self.states[expression.text])]
+        return [name]
+
+    def build(self, columns: Columns, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """X' (n_columns, n_rows) and the root of each row's weight; both are 0 in rows that are not used."""
+        used, keep = RowFilter(self.weights).select(columns)
+        x = self.matrix(used, n_rows if keep is None else int(keep.sum()))
+        scale = np.ones(x.shape[1]) if self.weights is None else np.sqrt(used[self.weights], dtype=float)
+        if keep is None:
+            return x, scale
+        all_x, all_scale = np.zeros((len(x), n_rows)), np.zeros(n_rows)
+        all_x[:, keep], all_scale[keep] = x, scale
+        return all_x, all_scale
+
+    def matrix(self, columns: Columns, n_rows: int) -> np.ndarray:
+        """X' for rows in which nothing is missing."""
+        values = {
+            name: each.expression.evaluate(columns, self.states)
+            for name, each in self.formula.predictors.items()
+        }
+        codes = {name: self._codes(name, values[name]) for name in self.levels}
+        x = np.empty((self.n_columns, n_rows))
+        with np.errstate(all="ignore"):
+            for product, span in self.spans.items():
+                blocks = [
+                    self.coding(name, reduced).T.take(codes[name], axis=1) if name in codes else values[name]
+                    for name, reduced in product
+                ]
+                x[span] = reduce(_interact, blocks) if blocks else 1.0
+            finite = np.isfinite(x @ np.ones(n_rows))
+        if not finite.all():
+            culprits = [name for name in values if name not in codes and not np.isfinite(values[name]).all()]
+            raise not_finite(culprits[0] if culprits else self.names[np.argmin(finite)])
+        return x
+
+    def _codes(self, name: str, values: np.ndarray) -> np.ndarray:
+        codes, found = pd.factorize(values)
+        number = {level: k for k, level in enumerate(self.levels[name])}
+        if unseen := [level for level in found.tolist() if level not in number]:
+            raise DistGLMError(
+                f"{name} has the value {listing(unseen)}, which is not among its levels {listing(number)}."
+            )
+        return np.array([number[level] for level in found.tolist()], np.intp)[codes]
+
+
+def not_finite(name: str) -> DistGLMError:
+    return DistGLMError(
+        f"The predictor {name} is infinite or undefined in some rows. Set them to NaN to drop them."
+    )
+
+
+def _interact(fast: np.ndarray, slow: np.ndarray) -> np.ndarray:
+    fast, slow = np.atleast_2d(fast).astype(float, copy=False), np.atleast_2d(slow)
+    return (slow[:, None] * fast).reshape(len(slow) * len(fast), -1 if fast.size else 0)
+
+
+@lru_cache(maxsize=64)
+def _products(terms: tuple[tuple[str, ...], ...], factors: frozenset[str]) -> tuple[tuple[Product, ...], ...]:
+    """Ask formulaic, on stand-in data, where it would use contrasts and where indicators."""
+    names = dict.fromkeys(name for term in terms for name in term)
+    if not factors:
+        return tuple((tuple((name, False) for name in term),) for term in terms)
+    stand_in = pd.DataFrame(
+        {name: pd.Categorical(["a", "b"]) if name in factors else [0.0, 1.0] for name in names}
+    )
+    plain = [
+        Term([Factor(name, eval_method="lookup") for name in term] or [Factor("1", eval_method="literal")])
+        for term in terms
+    ]
+    structure = (
+        formulaic.SimpleFormula(plain, _ordering="none")
+        .get_model_matrix(stand_in, output="numpy")
+        .model_spec.structure
+    )
+    return tuple(
+        tuple(
+            tuple((part.factor.expr, part.reduced) for part in product.factors)
+            for product in term.scoped_terms
+        )
+        for term in structure or ()
+    )

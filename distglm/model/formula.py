@@ -1,0 +1,147 @@
+"""From a formula's text to its outcomes, terms and checked predictors."""
+
+import ast
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import formulaic
+import formulaic.errors
+from formulaic.parser import DefaultFormulaParser
+from formulaic.transforms import contrasts
+
+from distglm.errors import DistGLMError, unknown
+from distglm.model.expressions import Expression, checked, dotted_name, literal, syntax_tree
+
+_CODINGS = {
+    "treatment": contrasts.TreatmentContrasts,
+    "sum": contrasts.SumContrasts,
+    "poly": contrasts.PolyContrasts,
+    "helmert": contrasts.HelmertContrasts,
+    "diff": contrasts.DiffContrasts,
+    "sas": contrasts.SASContrasts,
+}
+_QUOTED = r"""`[^`]*`|"[^"]*"|'[^']*'"""
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """One factor of a term. `coding` is set if it was wrapped in C(), and `levels` if they were listed there."""
+
+    name: str
+    expression: Expression
+    coding: Any = None
+    levels: tuple | None = None
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Each term is a tuple of predictors' names; the intercept is the empty one."""
+
+    text: str
+    outcomes: dict[str, Expression]
+    predictors: dict[str, Predictor]
+    terms: tuple[tuple[str, ...], ...]
+
+    @property
+    def variables(self) -> list[str]:
+        """Those on the right-hand side."""
+        return list(
+            dict.fromkeys(name for each in self.predictors.values() for name in each.expression.variables)
+        )
+
+
+def parse(text: str, available: Iterable[str] = ()) -> Formula:
+    """`available` are the variables that a "." stands for."""
+    if not isinstance(text, str):
+        raise DistGLMError(f"The formula must be text such as 'y ~ age + sex', not a {type(text).__name__}.")
+    bare = re.sub(_QUOTED, "q", text)
+    if bare.count("~") != 1 or not all(side.strip() for side in bare.split("~")):
+        raise DistGLMError(f"The formula {text!r} needs the form 'outcome ~ predictors'.")
+    if "|" in bare:
+        raise DistGLMError(f"The formula {text!r} has a '|', but random effects are not supported.")
+    _refuse_bare_powers(bare)
+    # In Python, ^ is exclusive or; in a formula it is always a power.
+    source = re.sub(rf"({_QUOTED})|\^", lambda match: match[1] or "**", text)
+    try:
+        parsed: Any = DefaultFormulaParser().get_terms(
+            source, context={"__formulaic_variables_available__": list(available)}
+        )
+        sides = [formulaic.SimpleFormula(side) for side in (parsed.lhs, parsed.rhs)]
+    except (formulaic.errors.FormulaicError, SyntaxError, ValueError) as error:
+        cause = re.sub(r"\x1b\[[0-9;]*m|⧛|⧚", "", str(error)).partition("\n")[0]
+        raise DistGLMError(f"Can't read the formula {text!r}: {cause}") from None
+    outcomes, terms = (
+        [tuple(f for f in term.factors if str(term) != "1") for term in side] for side in sides
+    )
+    if not terms:
+        raise DistGLMError(f"The formula {text!r} has no terms; use 'y ~ 1' for a mean.")
+    predictors = {factor.expr: _predictor(factor) for term in terms for factor in term}
+    return Formula(
+        text, _outcomes(outcomes), predictors, tuple(tuple(f.expr for f in term) for term in terms)
+    )
+
+
+def _refuse_bare_powers(bare: str) -> None:
+    """As a formula operator, x^2 is just x, which is never what was meant."""
+    previous = None
+    while previous != bare:
+        previous, bare = bare, re.sub(r"(?<=\w)\([^()]*\)|\{[^{}]*\}", "", bare)
+        bare = re.sub(r"\(\s*([\w.]+)\s*\)", r"\1", bare)
+    if re.search(r"\w\s*(\^|\*\*)", bare):
+        raise DistGLMError("In a formula, x^2 means x alone. For a square, write I(x**2) or poly(x, 2).")
+
+
+def _outcomes(terms: list[tuple]) -> dict[str, Expression]:
+    outcomes = {}
+    for term in terms:
+        predictor = _predictor(term[0]) if len(term) == 1 else None
+        if (
+            not predictor
+            or predictor.coding
+            or any(node.kind == "learned" for node in predictor.expression.walk())
+        ):
+            raise DistGLMError(
+                "An outcome must be a variable, or arithmetic on variables such as log(y) or I(a - b)."
+            )
+        outcomes[predictor.name] = predictor.expression
+    return outcomes
+
+
+def _predictor(factor: Any) -> Predictor:
+    if factor.eval_method.value == "lookup":
+        return Predictor(factor.expr, Expression("variable", factor.expr))
+    tree = syntax_tree(factor.expr)
+    if isinstance(tree, ast.Call) and dotted_name(tree.func) == "C":
+        predictor = _categorical(factor.expr, tree)
+    else:
+        predictor = Predictor(factor.expr, checked(tree))
+    if not predictor.expression.variables:
+        raise DistGLMError(f"The formula's {factor.expr} contains no variable.")
+    return predictor
+
+
+def _categorical(name: str, call: ast.Call) -> Predictor:
+    options = dict(zip(("data", "contrasts"), call.args, strict=False)) | {
+        str(k.arg): k.value for k in call.keywords
+    }
+    if "data" not in options or len(call.args) > 2 or set(options) - {"data", "contrasts", "levels"}:
+        raise DistGLMError(f"Bad arguments in {name}; the form is C(x, contr.sum, levels=['a', 'b']).")
+    coding = _coding(options["contrasts"]) if "contrasts" in options else contrasts.TreatmentContrasts()
+    levels = literal(options["levels"]) if "levels" in options else None
+    if levels is not None and not isinstance(levels, list | tuple):
+        raise DistGLMError(f"The levels in {name} must be a list.")
+    return Predictor(name, checked(options["data"]), coding, None if levels is None else tuple(levels))
+
+
+def _coding(node: ast.expr) -> Any:
+    call = node if isinstance(node, ast.Call) else ast.Call(node, [], [])
+    name = dotted_name(call.func) or ast.unparse(node)
+    if (key := name.removeprefix("contr.").lower()) not in _CODINGS:
+        raise unknown("coding", name, [f"contr.{known}" for known in _CODINGS])
+    options = {"base" if k.arg == "reference" else str(k.arg): literal(k.value) for k in call.keywords}
+    try:
+        return _CODINGS[key](*map(literal, call.args), **options)
+    except TypeError as error:
+        raise DistGLMError(f"Bad arguments in {ast.unparse(node)}: {error}") from None

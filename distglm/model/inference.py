@@ -1,0 +1,81 @@
+"""t and F tests of a Fit."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray as xr
+
+from distglm.engine.robust import calibrate
+from distglm.errors import DistGLMError, unknown
+from distglm.kernels.calibration import Calibrator
+from distglm.kernels.contrasts import Contrast, ExactNull, Null, f_test, t_test
+from distglm.kernels.solution import Solution
+from distglm.model.hypothesis import Hypothesis
+
+if TYPE_CHECKING:
+    from distglm.model.fitted import Fit
+
+ALTERNATIVES = ("two-sided", "greater", "less")
+
+
+def check_options(hypothesis: Hypothesis, alternative: str, level: float = 0.95) -> None:
+    if alternative not in ALTERNATIVES:
+        raise unknown("alternative", alternative, ALTERNATIVES)
+    if hypothesis.joint and alternative != "two-sided":
+        raise DistGLMError(
+            f"{hypothesis.text!r} is an F test, which has no direction; alternative must be 'two-sided'."
+        )
+    if not 0.5 < level < 1:
+        raise DistGLMError(f"The confidence level must lie between 0.5 and 1; got {level}.")
+
+
+def test(fit: "Fit", hypothesis: Hypothesis, alternative: str, level: float) -> xr.Dataset:
+    check_options(hypothesis, alternative, level)
+    specification = fit.specification
+    attrs = {
+        "test": "F" if hypothesis.joint else "t",
+        "hypothesis": hypothesis.text,
+        "hypothesis_kind": hypothesis.kind,
+        "alternative": alternative,
+        "formula": fit.formula,
+        "estimator": specification.estimator,
+        "coefficients": specification.design.names,
+        "contrast": hypothesis.weights.tolist(),
+        "null_value": hypothesis.target.tolist(),
+    }
+    if not hypothesis.joint:
+        attrs["level"] = level
+    return specification.grid.dataset(test_arrays(fit, hypothesis, alternative, level), attrs=attrs)
+
+
+def test_arrays(
+    fit: "Fit", hypothesis: Hypothesis, alternative: str = "two-sided", level: float = 0.95
+) -> dict[str, np.ndarray]:
+    contrast = Contrast.of(fit.specification.basis, hypothesis.weights, hypothesis.target)
+    statistic = f_test if hypothesis.joint else partial(t_test, alternative=alternative, level=level)
+    return fit.gather("testing", _test, statistic, contrast, null_of(fit, contrast))
+
+
+def null_of(fit: "Fit", contrast: Contrast) -> Callable[[Solution], Null]:
+    """What gives the null distribution of a contrast's statistic, for any part of the summaries."""
+    specification = fit.specification
+    if specification.robust is None or not specification.robust.calibrate:
+        return _exact_null
+    rows = fit.extras["calibration_rows"].values
+    calibrator = Calibrator(
+        rows, specification.rows.used, specification.basis.noise, specification.robust, contrast
+    )
+    return partial(calibrator.null, curves=calibrate(calibrator, fit.summaries))
+
+
+def _exact_null(solution: Solution) -> Null:
+    return ExactNull(solution["df"])
+
+
+def _test(
+    solution: Solution, statistic: Callable, contrast: Contrast, null: Callable[[Solution], Null]
+) -> dict[str, np.ndarray]:
+    with np.errstate(all="ignore"):
+        return statistic(solution, contrast, null(solution))

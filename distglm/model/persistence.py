@@ -1,0 +1,145 @@
+"""`dg.save` and `dg.load`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from distglm import __version__, settings
+from distglm.engine.graph import Graph
+from distglm.engine.summaries import Part, StoredPart, Summaries, store_part
+from distglm.errors import DistGLMError
+from distglm.kernels.basis import Basis, Centring
+from distglm.kernels.robust import Robust
+from distglm.kernels.solution import Solution
+from distglm.model.data import Data
+from distglm.model.design import Design
+from distglm.model.fitted import Fit
+from distglm.model.grid import Grid
+from distglm.model.origin import Origin
+from distglm.model.specification import Specification
+from distglm.model.survey import RowCounts
+from distglm.storage.reading import Location, OpenStore
+from distglm.storage.writing import new_store, write_arrays, write_attributes, write_dataset
+
+FIT_GROUP = "fit"
+
+
+def save(
+    result: xr.Dataset | xr.DataArray | Fit, path: str | os.PathLike, *, overwrite: bool = False
+) -> None:
+    """Write a Dataset or a Fit to a Zarr store, with checksums, completely or not at all.
+
+    Nothing is replaced unless `overwrite` is set, and even then only a Zarr store.
+    """
+    if isinstance(result, xr.DataArray):
+        result = result.to_dataset(name=result.name or "values")
+    if not isinstance(result, xr.Dataset | Fit):
+        raise DistGLMError(f"save takes a Dataset or a Fit, then a path; got a {type(result).__name__}.")
+    with new_store(path, "fit" if isinstance(result, Fit) else "dataset", overwrite) as store:
+        if isinstance(result, Fit):
+            _write_fit(result, store)
+        else:
+            write_dataset(result, store)
+
+
+def save_analysis(
+    fit: Fit, tests: Sequence[xr.Dataset], path: str | os.PathLike, *, overwrite: bool = False
+) -> None:
+    """One store with the first test at its root, the others in tests/2, tests/3, ... and the Fit in fit."""
+    if not tests:
+        return save(fit, path, overwrite=overwrite)
+    groups = [f"tests/{number}" for number in range(2, len(tests) + 1)]
+    with new_store(path, "dataset", overwrite) as store:
+        write_dataset(tests[0].assign_attrs(other_tests=groups), store)
+        for test, group in zip(tests[1:], groups, strict=True):
+            write_dataset(test, store, group)
+        _write_fit(fit, store)
+
+
+def load(
+    path: Location,
+    *,
+    group: str = "",
+    data: Data | None = None,
+    storage_options: dict[str, Any] | None = None,
+) -> xr.Dataset | Fit:
+    """Return what `save` wrote: a lazy, checked Dataset, or a Fit.
+
+    Parameters
+    ----------
+    group
+        In a store from ``distglm fit``, ``"fit"`` gives the Fit and ``"tests/2"`` the second test.
+    data
+        The Fit's data, if they have moved or were never in a store. Only residuals and the like need them.
+    """
+    store = OpenStore.at(path, storage_options)
+    if store.manifest is not None and (group == FIT_GROUP or (not group and store.manifest.kind == "fit")):
+        return _read_fit(store, data)
+    return store.dataset(group)
+
+
+def _write_fit(fit: Fit, store: Path) -> None:
+    specification = fit.specification
+    basis, grid = specification.basis, specification.grid
+    write_dataset(grid.labels, store, f"{FIT_GROUP}/grid")
+    for name, extra in fit.extras.items():
+        write_dataset(extra.to_dataset(name=name), store, f"{FIT_GROUP}/extras/{name}")
+    arrays = {**vars(basis.centring), "kept": basis.kept, "transform": basis.transform, "null": basis.null}
+    write_arrays(arrays, store, f"{FIT_GROUP}/basis")
+    write_arrays({}, store, f"{FIT_GROUP}/parts")
+    graph, parts = Graph("saving"), []
+    for number, piece in enumerate(fit.summaries.pieces()):
+        call = (store_part, piece, store, f"{FIT_GROUP}/parts/{number}")
+        parts.append(
+            store_part(*call[1:]) if isinstance(piece, Solution) else graph.work("save-summaries", *call)
+        )
+    copied = iter(graph.run([part for part in parts if not isinstance(part, StoredPart)]))
+    stored = [part if isinstance(part, StoredPart) else next(copied) for part in parts]
+    write_attributes(
+        store,
+        FIT_GROUP,
+        {
+            "version": __version__,
+            "design": specification.design.to_json(),
+            "noise": basis.noise,
+            "dims": grid.dims,
+            "shape": grid.shape,
+            "dim": specification.dim,
+            "rows": asdict(specification.rows),
+            "robust": specification.robust and asdict(specification.robust),
+            "absent_chunks": specification.absent_chunks,
+            "source": fit.origin.address,
+            "parts": [(part.first, part.last) for part in stored],
+            "extras": list(fit.extras),
+        },
+    )
+
+
+def _read_fit(store: OpenStore, data: Data | None) -> Fit:
+    record: dict[str, Any] = store.group(FIT_GROUP).attrs.asdict()
+    arrays = store.read_arrays(f"{FIT_GROUP}/basis")
+    basis = Basis(Centring(arrays.pop("constant"), arrays.pop("means")), noise=record["noise"], **arrays)
+    grid = Grid(tuple(record["dims"]), tuple(record["shape"]), store.dataset(f"{FIT_GROUP}/grid").compute())
+    specification = Specification(
+        Design.from_json(record["design"]),
+        basis,
+        grid,
+        record["dim"],
+        RowCounts(**record["rows"]),
+        record["robust"] and Robust(**record["robust"]),
+        record["absent_chunks"],
+    )
+    stored = [StoredPart(store, f"{FIT_GROUP}/parts/{k}", *ends) for k, ends in enumerate(record["parts"])]
+    size = sum(
+        np.prod(array.shape) * array.dtype.itemsize
+        for part in stored
+        for array in store.arrays(part.group).values()
+    )
+    parts: Sequence[Part] = [part.load() for part in stored] if size <= settings.summary_bytes() else stored
+    extras = {name: store.dataset(f"{FIT_GROUP}/extras/{name}")[name].compute() for name in record["extras"]}
+    return Fit(specification, Summaries.of(parts), extras, Origin(record["source"], data))

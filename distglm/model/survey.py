@@ -1,0 +1,193 @@
+"""Look through the predictors: count and check the rows, find the factors' levels, and learn the transforms."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from distglm.engine.design_rows import Columns, Table
+from distglm.errors import DistGLMError, listing
+from distglm.model.design import Design, RowFilter, not_finite
+from distglm.model.expressions import Expression
+from distglm.model.formula import Formula, Predictor
+from distglm.model.transforms import LEARNED
+
+MAX_COLUMNS = 5000
+_NUMBER = re.compile(r"\s*[-+<>]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?\s*%?\s*")
+
+
+@dataclass(frozen=True)
+class RowCounts:
+    """How many rows there are, how many are used, and how many each variable rules out."""
+
+    total: int
+    used: int
+    dropped_by: dict[str, int]
+
+
+@dataclass(frozen=True)
+class _Findings:
+    used: int
+    dropped_by: Counter
+    values: dict[str, Counter]
+
+
+def is_text(table: Table, name: str) -> bool:
+    return table.columns[name].data.dtype.kind in "OUT"
+
+
+def learn_design(
+    formula: Formula, table: Table, weights: str | None, declared: Mapping[str, list], thorough: bool
+) -> tuple[Design, RowCounts | None]:
+    """The design, and the row counts if they were taken: always if `thorough`, else only along with levels.
+
+    `declared` gives the order of the levels of variables that are known to be factors.
+    """
+    factors = {name: each for name, each in formula.predictors.items() if _is_factor(each, table, declared)}
+    as_numbers = [name for each in formula.predictors.values() for name in each.expression.used_as_numbers]
+    for name in (*as_numbers, *([weights] if weights else [])):
+        if is_text(table, name):
+            _refuse_text(name, table.head(100_000)[name])
+    states: dict[str, Any] = {}
+    for node in (node for each in formula.predictors.values() for node in each.expression.walk()):
+        if node.kind == "learned" and node.text not in states:
+            states[node.text] = _learn(node, table, weights, states)
+    if not (thorough or factors):
+        return Design.of(formula, weights, {}, states), None
+    findings = _survey(table, weights, factors, states)
+    levels = {name: _levels(each, findings.values[name], declared) for name, each in factors.items()}
+    design = Design.of(formula, weights, levels, states)
+    if design.n_columns > MAX_COLUMNS:
+        raise DistGLMError(f"The design has {design.n_columns} columns; the limit is {MAX_COLUMNS}.")
+    return design, RowCounts(table.n_obs, findings.used, dict(findings.dropped_by))
+
+
+def count_rows(table: Table, weights: str | None) -> RowCounts:
+    findings = _survey(table, weights, {}, {})
+    return RowCounts(table.n_obs, findings.used, dict(findings.dropped_by))
+
+
+def _is_factor(predictor: Predictor, table: Table, declared: Mapping[str, list]) -> bool:
+    plain = predictor.expression.name if predictor.expression.kind == "variable" else None
+    return predictor.coding is not None or (
+        plain is not None and (plain in declared or is_text(table, plain))
+    )
+
+
+def _survey(
+    table: Table, weights: str | None, factors: Mapping[str, Predictor], states: Mapping[str, Any]
+) -> _Findings:
+    findings = table.scan(
+        "checking the predictors", partial(_look, RowFilter(weights), factors, states), _merge
+    )
+    if findings.used == 0:
+        causes = ", ".join(f"{name!r} rules out {count}" for name, count in findings.dropped_by.most_common())
+        raise DistGLMError(
+            f"No rows are left of {table.n_obs} after dropping missing values and zero weights: {causes}."
+        )
+    return findings
+
+
+def _look(
+    rows: RowFilter,
+    factors: Mapping[str, Predictor],
+    states: Mapping[str, Any],
+    columns: Columns,
+    n_rows: int,
+) -> _Findings:
+    dropped = Counter({name: int(flags.sum()) for name, flags in rows.dropped(columns).items()})
+    used, keep = rows.select(columns)
+    for name, column in used.items():
+        if column.dtype.kind == "f" and np.isinf(column).any():
+            raise not_finite(name)
+    values = {}
+    for name, predictor in factors.items():
+        codes, found = pd.factorize(predictor.expression.evaluate(used, states))
+        if (codes < 0).any():
+            raise not_finite(name)
+        values[name] = Counter(dict(zip(found.tolist(), np.bincount(codes).tolist(), strict=True)))
+    return _merge([_Findings(n_rows if keep is None else int(keep.sum()), dropped, values)])
+
+
+def _merge(parts: list[_Findings]) -> _Findings:
+    values = {name: sum((part.values[name] for part in parts), Counter()) for name in parts[0].values}
+    # The levels of a column of measurements would otherwise grow with the rows.
+    values = {name: Counter(dict(counts.most_common(MAX_COLUMNS + 1))) for name, counts in values.items()}
+    return _Findings(
+        sum(part.used for part in parts), sum((part.dropped_by for part in parts), Counter()), values
+    )
+
+
+def _levels(predictor: Predictor, counts: Counter, declared: Mapping[str, list]) -> tuple:
+    name, expression = predictor.name, predictor.expression
+    order = predictor.levels or (declared.get(expression.name) if expression.kind == "variable" else None)
+    if order is None and predictor.coding is None:
+        _refuse_numbers_as_text(name, counts)
+    if len(counts) > MAX_COLUMNS:
+        raise DistGLMError(f"The factor {name} has more than {MAX_COLUMNS} levels, which is the limit.")
+    if len(counts) < 2:
+        raise DistGLMError(
+            f"The factor {name} has only the level {listing(counts)} in the rows that are used."
+        )
+    if predictor.levels and (unlisted := set(counts) - set(predictor.levels)):
+        raise DistGLMError(f"{name} does not list the level {listing(sorted(unlisted, key=str))}.")
+    known = [level for level in order or () if level in counts]
+    return (*known, *sorted(set(counts) - set(known), key=lambda level: (isinstance(level, str), level)))
+
+
+def _refuse_numbers_as_text(name: str, counts: Counter) -> None:
+    """Text that is mostly numbers is a factor only if it looks like a few codes."""
+    numbers = [str(value) for value in counts if _NUMBER.fullmatch(str(value))]
+    others = [value for value in counts if not _NUMBER.fullmatch(str(value))]
+    if 2 * len(numbers) <= len(counts):
+        return
+    whole = not others and all(value.strip().isdigit() for value in numbers)
+    padded = any(len(value) > 1 and value[0] == "0" for value in numbers)
+    if not (whole and (padded or len(counts) <= min(12, counts.total() / 2))):
+        found = (
+            f"holds the text {listing(others, 3)} among numbers"
+            if others
+            else f"holds numbers as text, such as {listing(numbers, 3)}"
+        )
+        raise DistGLMError(
+            f"The column {name!r} {found}. Convert it to numbers, or write C({name}) if it is a factor."
+        )
+
+
+def _refuse_text(name: str, values: np.ndarray) -> None:
+    found = [value for value in pd.unique(values) if not pd.isna(value)]
+    examples = [value for value in found if not _NUMBER.fullmatch(str(value))] or found
+    raise DistGLMError(
+        f"The column {name!r} must hold numbers, but it holds text or categories such as {listing(examples, 3)}."
+    )
+
+
+def _learn(node: Expression, table: Table, weights: str | None, states: Mapping[str, Any]) -> Any:
+    def reduce(summarise: Callable, merge: Callable) -> Any:
+        summary = partial(_summarise_argument, RowFilter(weights), node, dict(states), summarise)
+        return table.scan(f"learning {node.name}", summary, merge)
+
+    try:
+        return LEARNED[node.name](**dict(node.options)).learn(reduce)
+    except ValueError as error:
+        count_rows(table, weights)  # no rows at all is the better explanation
+        raise DistGLMError(f"Can't compute {node.text}: {error}.") from None
+
+
+def _summarise_argument(
+    rows: RowFilter,
+    node: Expression,
+    states: Mapping[str, Any],
+    summarise: Callable,
+    columns: Columns,
+    n_rows: int,
+) -> Any:
+    values = np.asarray(node.args[0].evaluate(rows.select(columns)[0], states), dtype=float)
+    if not np.isfinite(values).all():
+        raise not_finite(node.text)
+    return summarise(values)
