@@ -1,8 +1,8 @@
 """Read NIfTI, Analyze, MGH, GIFTI, CIFTI and FreeSurfer files through nibabel."""
 
-import gzip
 import io
 import math
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -22,6 +22,7 @@ STRUCTURE_KEY = "AnatomicalStructurePrimary"
 _MORPHOMETRY = (".thickness", ".curv", ".area", ".sulc", ".volume")
 _HEMISPHERES = {"lh": "CortexLeft", "rh": "CortexRight"}
 _MESH_INTENTS = (nib.nifti1.intent_codes["pointset"], nib.nifti1.intent_codes["triangle"])
+_GZIP_FRAMING = 16 + zlib.MAX_WBITS
 _WHOLE_FILE_BYTES = 32 * 2**20
 
 
@@ -53,7 +54,9 @@ class RawFrames:
     def _open(self, length: int) -> Any:
         if self.path.endswith((".gz", ".mgz")) and length <= _WHOLE_FILE_BYTES:
             # One call, which frees the interpreter for other threads throughout.
-            return io.BytesIO(gzip.decompress(Path(self.path).read_bytes()))
+            whole = zlib.decompress(Path(self.path).read_bytes(), _GZIP_FRAMING, self.offset + length + 1)
+            if len(whole) >= self.offset + length:  # else there are further gzip members
+                return io.BytesIO(whole)
         return ImageOpener(self.path)
 
 

@@ -31,6 +31,7 @@ _IMAGES: dict[str, tuple[type, str]] = {
 FORMATS = (*_IMAGES, "netcdf", "csv", "parquet")
 
 _WORDS = {"-": " minus ", "+": " plus ", ":": " by ", "*": " times ", "=": " eq ", "/": " over ", ".": "p"}
+_COLUMN_ORDER = ("effect", "se", "ci_low", "ci_high", "stat", "df_num", "df", "p", "p_adj", "mlog10p", "z")
 _LONGEST_LABEL = 60
 _FORMULA_START = re.compile(r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 
@@ -176,7 +177,8 @@ def _table(result: xr.Dataset, dims: Sequence) -> pd.DataFrame:
             place |= zip(("x_mm", "y_mm", "z_mm"), geometry.world().T, strict=True)
         bare = bare.assign_coords({name: (geometry.dim, values) for name, values in place.items()})
     sizes = {dim: result.sizes[dim] for dim in dims}
-    names = dict.fromkeys([*dims, *bare.coords, *bare.data_vars])
+    usual = [name for name in _COLUMN_ORDER if name in bare.data_vars]  # a store lists them alphabetically
+    names = dict.fromkeys([*dims, *bare.coords, *usual, *bare.data_vars])
     return pd.DataFrame({name: bare[name].variable.set_dims(sizes).values.ravel() for name in names})
 
 

@@ -1,3 +1,5 @@
+import gzip
+
 import nibabel as nib
 import numpy as np
 import pandas as pd
@@ -47,6 +49,12 @@ def test_any_pattern_of_zeros_and_gaps_survives_small_blocks(study, small_blocks
 
 
 def test_a_cluster_writes_the_same_store(study, client):
+    assert_array_equal(whole(ingest(study.table(), study.out, images="path")), study.images)
+
+
+def test_gzip_in_several_members(study):
+    raw = gzip.decompress(study.image(0).read_bytes())
+    study.image(0).write_bytes(gzip.compress(raw[:900]) + gzip.compress(raw[900:]))
     assert_array_equal(whole(ingest(study.table(), study.out, images="path")), study.images)
 
 

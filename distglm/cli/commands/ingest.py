@@ -7,6 +7,7 @@ import argparse
 from typing import Any
 
 from distglm import DistGLMError
+from distglm.cli.options import add_cluster_options, cluster
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--overwrite", action="store_true", help="replace an existing store")
     add_table_arguments(parser)
+    add_cluster_options(parser)
 
 
 def add_names(parser: Any, option: str, about: str) -> None:
@@ -99,13 +101,14 @@ def run(args: argparse.Namespace) -> None:
     if len(also) < len(args.also) or not all(also.values()):
         raise DistGLMError("Write each --also as NAME=SOURCE, with a name of its own.")
     plain = ("images", "id", "mask", "mesh", "zeros", "name", "in_order", "variable", "dim", "overwrite")
-    dataset = ingest(
-        args.table,
-        args.out,
-        visit=names(args.visit),
-        outcomes=names(args.outcomes),
-        also=also,
-        **{option: getattr(args, option) for option in plain},
-        **table_options(args),
-    )
-    print(describe(dataset, args.out))
+    with cluster(args):
+        dataset = ingest(
+            args.table,
+            args.out,
+            visit=names(args.visit),
+            outcomes=names(args.outcomes),
+            also=also,
+            **{option: getattr(args, option) for option in plain},
+            **table_options(args),
+        )
+        print(describe(dataset, args.out))

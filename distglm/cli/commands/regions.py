@@ -3,6 +3,7 @@
 import argparse
 
 from distglm.cli.commands.ingest import describe
+from distglm.cli.options import add_cluster_options, cluster
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--outcome", help="the variable to average (default: the ingested outcome)")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing store")
+    add_cluster_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -37,4 +39,5 @@ def run(args: argparse.Namespace) -> None:
     options = {
         name: getattr(args, name) for name in ("atlas", "labels", "resample", "outcome", "out", "overwrite")
     }
-    print(describe(regions(args.store, masks=args.mask, spheres=args.sphere, **options), args.out))
+    with cluster(args):
+        print(describe(regions(args.store, masks=args.mask, spheres=args.sphere, **options), args.out))
