@@ -14,16 +14,24 @@ if TYPE_CHECKING:
     from distglm.formats.joining import join
     from distglm.formats.tables import read_table
     from distglm.kernels.robust import Robust
+    from distglm.model.analyses.ranks import rank_test
     from distglm.model.correction import correct
+    from distglm.model.fields.clusters import clusters
+    from distglm.model.fields.conjunction import conjunction
     from distglm.model.fitted import Fit
     from distglm.model.fitting import fit
     from distglm.model.persistence import load, save
+    from distglm.reporting import plot
+    from distglm.reporting.page import report
+    from distglm.simulation import simulate_cohort
     from distglm.storage.reading import open
 
 # Imported on first use, so that `distglm --help` does not wait for NumPy and Dask.
 _HOMES = {
     "Fit": "model.fitted",
     "Robust": "kernels.robust",
+    "clusters": "model.fields.clusters",
+    "conjunction": "model.fields.conjunction",
     "correct": "model.correction",
     "export": "formats.exporting",
     "fit": "model.fitting",
@@ -31,9 +39,12 @@ _HOMES = {
     "join": "formats.joining",
     "load": "model.persistence",
     "open": "storage.reading",
+    "rank_test": "model.analyses.ranks",
     "read_table": "formats.tables",
     "regions": "formats.averaging",
+    "report": "reporting.page",
     "save": "model.persistence",
+    "simulate_cohort": "simulation",
 }
 
 __all__ = [
@@ -41,6 +52,8 @@ __all__ = [
     "DistGLMWarning",
     "Fit",
     "Robust",
+    "clusters",
+    "conjunction",
     "correct",
     "export",
     "fit",
@@ -48,13 +61,19 @@ __all__ = [
     "join",
     "load",
     "open",
+    "plot",
+    "rank_test",
     "read_table",
     "regions",
+    "report",
     "save",
+    "simulate_cohort",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return import_module("distglm.reporting.plot")
     if name not in _HOMES:
         raise AttributeError(f"module 'distglm' has no attribute {name!r}")
     return getattr(import_module(f"distglm.{_HOMES[name]}"), name)

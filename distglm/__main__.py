@@ -1,6 +1,4 @@
-import sys
-
-from distglm.cli import main
+from distglm.cli import entry
 
 if __name__ == "__main__":
-    sys.exit(main())
+    entry()

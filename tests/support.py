@@ -40,7 +40,7 @@ def small_blocks(size="16 KiB"):
 
 
 def assert_same(a, b, rtol=1e-9):
-    xr.testing.assert_allclose(a.compute(), b.compute().transpose(*a.dims), rtol=rtol, atol=1e-12)
+    xr.testing.assert_allclose(a.compute(), b.compute(), rtol=rtol, atol=1e-12, check_dim_order=False)
 
 
 class CountingStore(WrapperStore):
@@ -68,7 +68,6 @@ def reference_table(reference, case):
         folder / expected["data"]["file"],
         keep_default_na=False,
         na_values=[""],
-        float_precision="round_trip",
         dtype=dict.fromkeys(factors, str),
     )
     for name, levels in factors.items():

@@ -129,7 +129,13 @@ def test_an_outlier_far_out_on_both_axes():
     ds = nulls(51, 4000)
     ds["x"][0], ds["y"][0] = 10, 10
     assert (dg.fit("y ~ x", ds).test("x").p < 0.05).mean() > 0.95
-    assert 0.035 < (dg.fit("y ~ x", ds, robust="bisquare").test("x").p < 0.05).mean() < 0.065
+    nominal, calibrated = (
+        (dg.fit("y ~ x", ds, robust=dg.Robust(calibrate=calibrate)).test("x").p < 0.05).mean()
+        for calibrate in (False, True)
+    )
+    assert 0.035 < nominal < 0.065
+    # Calibration allows for the chance that the far point is genuine, so it errs on the safe side here.
+    assert 0.6 * nominal < calibrated <= nominal
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ its options and `run(args)` does the work, importing the library only then so th
 """
 
 import argparse
+import gc
 import pkgutil
 import sys
 import warnings
@@ -24,7 +25,9 @@ def build_parser() -> argparse.ArgumentParser:
     for found in pkgutil.iter_modules(commands.__path__):
         module = import_module(f"{commands.__name__}.{found.name}")
         about = module.__doc__ or ""
-        command = subparsers.add_parser(found.name, help=about.partition("\n")[0], description=about)
+        command = subparsers.add_parser(
+            found.name.replace("_", "-"), help=about.partition("\n")[0], description=about
+        )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser
@@ -44,3 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("distglm: interrupted", file=sys.stderr)
         return 130
+
+
+def entry() -> None:
+    """Run as a process. Collecting garbage among the libraries' many objects would slow start-up and exit."""
+    gc.set_threshold(200_000, 50, 100)
+    code = main()
+    gc.freeze()
+    sys.exit(code)

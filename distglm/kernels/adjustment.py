@@ -62,7 +62,7 @@ def extreme(adjusted: np.ndarray, method: Method) -> float:
 
 def carry(adjusted: np.ndarray, method: Method, extremes: list[float], run: int) -> np.ndarray:
     if method.step_up:
-        return np.minimum(adjusted, min(extremes[run:]))
+        return np.minimum(adjusted, min(extremes[run + 1 :], default=np.inf))
     return np.maximum(adjusted, max(extremes[:run], default=0.0))
 
 

@@ -10,7 +10,8 @@ from functools import cached_property
 import numpy as np
 import scipy.linalg
 
-from distglm.kernels.triangular import pack
+from distglm.kernels.jit import leaf
+from distglm.kernels.products import add_gram
 
 _RANK_TOLERANCE = 1e-12  # of a column's own length, so that units never matter
 _ESTIMABLE_TOLERANCE = 1e-8
@@ -35,7 +36,9 @@ class Rows:
 
     @cached_property
     def gram(self) -> np.ndarray:
-        return pack(self.z @ self.z.T)
+        out = np.zeros(len(self.z) * (len(self.z) + 1) // 2)
+        add_gram(self.z, None, out)
+        return out
 
     @cached_property
     def by_row(self) -> np.ndarray:
@@ -71,14 +74,12 @@ class Centring:
         first = np.argmax(self.constant)
         return np.array([first, *np.delete(np.arange(self.constant.size), first)])
 
-    def apply(self, x: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        """The weighted B. It may reuse the memory of `x`."""
+    def apply(self, x: np.ndarray, scale: np.ndarray, units: np.ndarray | None = None) -> np.ndarray:
+        """The weighted B, each column times its unit. It may reuse the memory of `x`."""
         if self.active:
-            x -= self.means[:, None]
             x = x[self.order] if self.order[0] else x
             x[0] = 1.0
-        if not (scale == 1).all():
-            x *= scale
+        _shift_and_scale(x, self.offsets, np.ones(len(x)) if units is None else units, scale)
         return x
 
     def uncentred(self, contrast: np.ndarray) -> np.ndarray:
@@ -88,10 +89,18 @@ class Centring:
             out[:, 0] = contrast @ self.constant
         return out
 
-    @property
+    @cached_property
     def offsets(self) -> np.ndarray:
         """What was taken from each column of B."""
         return np.concatenate([[0.0], self.means[self.order[1:]]])
+
+
+@leaf
+def _shift_and_scale(x: np.ndarray, offsets: np.ndarray, units: np.ndarray, scale: np.ndarray) -> None:
+    for k in range(len(x)):
+        offset, unit = offsets[k], units[k]
+        for i in range(scale.size):
+            x[k, i] = (x[k, i] - offset) * (unit * scale[i])
 
 
 def triangular_factor(columns: np.ndarray) -> np.ndarray:
@@ -163,19 +172,20 @@ class Basis:
         return self.kept.size
 
     @cached_property
-    def _is_diagonal(self) -> bool:
-        return not np.triu(self.transform, 1).any()
+    def _units(self) -> np.ndarray | None:
+        """The factor for each column of B, if the transform only rescales."""
+        units = np.ones(self.null.shape[1])
+        units[self.kept] = np.diag(self.transform)
+        return None if np.triu(self.transform, 1).any() else units
 
     def rows(self, x: np.ndarray, scale: np.ndarray) -> Rows:
         """Rows of X in this basis. It may reuse the memory of `x`."""
-        columns = self.centring.apply(x, scale)
+        columns = self.centring.apply(x, scale, self._units)
         if self.rank < len(columns):
             columns = columns[self.kept]
-        if self._is_diagonal:
-            columns *= np.diag(self.transform)[:, None]
-        else:
-            columns = self.transform.T @ columns
-        return Rows(columns, scale, self.centring.active)
+        return Rows(
+            self.transform.T @ columns if self._units is None else columns, scale, self.centring.active
+        )
 
     def contrast(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Weights on X's coefficients as weights on Z's, and the weight they put on a shift of the outcome."""

@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from distglm.kernels.jit import jit
+from distglm.kernels.jit import jit, leaf
+from distglm.kernels.products import add_product, aligned_zeros, padded
 from distglm.kernels.triangular import row
+from distglm.kernels.vectors import LANES, load, store
 
-_GATHERED_ROWS = 256
+_GATHERED_ROWS = 96
 
 
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -36,28 +38,42 @@ def pattern_grams(
 
     `z` is (n_obs, rank); `gaps` (n_patterns, n_words) and `used` (n_words,) are bits over the rows.
     """
-    rank, one = z.shape[1], np.uint64(1)
+    rank = z.shape[1]
     out = np.zeros((len(gaps), gram.size))
-    gathered, product = np.empty((_GATHERED_ROWS + 64, rank)), np.empty((rank, rank))
+    gathered, product = aligned_zeros(_GATHERED_ROWS + 64, padded(rank)), aligned_zeros(rank, padded(rank))
     for j in range(len(gaps)):
-        sign, filled = (-1.0 if subtract[j] else 1.0), 0
-        for w in range(used.size):
-            word = gaps[j, w] if subtract[j] else used[w] & ~gaps[j, w]
-            while word:
-                lowest = word & ~(word - one)
-                word ^= lowest
-                i = 64 * w + (np.float64(lowest).view(np.int64) >> 52) - 1023  # the exponent is the position
-                for k in range(rank):
-                    gathered[filled, k] = z[i, k]
-                filled += 1
-            if filled >= _GATHERED_ROWS or (filled and w == used.size - 1):
-                np.dot(gathered[:filled].T, gathered[:filled], product)
-                filled = 0
-                for a in range(rank):
-                    sums = row(out[j], a)
-                    for b in range(a + 1):
-                        sums[b] += sign * product[a, b]
-        if subtract[j]:
-            for k in range(gram.size):
-                out[j, k] += gram[k]
+        _pattern_gram(z, gram, gaps[j], used, subtract[j], gathered, product, out[j])
     return out
+
+
+@leaf
+def _pattern_gram(
+    z: np.ndarray,
+    gram: np.ndarray,
+    gaps: np.ndarray,
+    used: np.ndarray,
+    subtract: bool,
+    gathered: np.ndarray,
+    product: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    rank, one, filled = z.shape[1], np.uint64(1), 0
+    product[:] = 0.0
+    for w in range(used.size):
+        word = gaps[w] if subtract else used[w] & ~gaps[w]
+        while word:
+            lowest = word & ~(word - one)
+            word ^= lowest
+            i = 64 * w + (np.float64(lowest).view(np.int64) >> 52) - 1023  # the exponent is the position
+            for k in range(0, rank - LANES + 1, LANES):
+                store(gathered, filled, k, load(z, i, k))
+            for k in range(rank - rank % LANES, rank):
+                gathered[filled, k] = z[i, k]
+            filled += 1
+        if filled >= _GATHERED_ROWS or w == used.size - 1:
+            add_product(gathered[:, :rank].T, 0, gathered[:filled], product, 0)
+            filled = 0
+    for a in range(rank):
+        sums, whole = row(out, a), row(gram, a)
+        for b in range(a + 1):
+            sums[b] = whole[b] - product[a, b] if subtract else product[a, b]

@@ -6,9 +6,11 @@ observed rows, so leverages are column norms and the weighted Gram matrix starts
 
 import numpy as np
 
-from distglm.kernels.jit import jit
+from distglm.kernels.jit import jit, leaf
 from distglm.kernels.median import middle, sample_median
+from distglm.kernels.products import BLOCK, add_gram, add_product, aligned_zeros, padded
 from distglm.kernels.triangular import add_scaled, dot, inverse_root, multiply_lower, row, solve_with_root
+from distglm.kernels.vectors import LANES, lane_sum, load, splat, store
 
 NORMAL_QUARTILE = 0.6744897501960817
 _FULL_LEVERAGE = 1 - 1e-9
@@ -18,21 +20,23 @@ _UNDAMPED_ITERATIONS = 60
 # Columns of the sums that the covariance and R squared need.
 WEIGHT, SLOPE, SLOPE_SQUARED, PSI_SQUARED, RSS, MASS, TOTAL, TOTAL_SQUARED = range(8)
 N_SUMS = 8
+# Rows of an outcome's workspace. SIZE is the adjusted absolute residual; UNIT is a constant 1 after weighting.
+VALUE, UNIT, RESIDUAL, SIZE, WEIGHTS, SPARE = range(6)
 
 
 @jit
 def own_basis(
     z: np.ndarray, root: np.ndarray, observed: np.ndarray, leverage: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The outcome's basis (rank, n_observed), and the factor 1 / sqrt(1 - h) for each residual."""
-    rank = len(z)
-    gathered, square = np.empty((rank, observed.size)), np.zeros((rank, rank))
+    """The outcome's basis, padded with zeros to whole vectors, and 1 / sqrt(1 - h) for each residual."""
+    rank, width = len(z), padded(observed.size)
+    gathered, q, square = aligned_zeros(rank, width), aligned_zeros(rank, width), np.zeros((rank, rank))
     for k in range(rank):
         for i in range(observed.size):
             gathered[k, i] = z[k, observed[i]]
         for i in range(k + 1):
             square[k, i] = row(root, k)[i]
-    q = np.dot(square, gathered)
+    add_product(square, 0, gathered, q, 0)
     stretch = np.zeros(observed.size)
     for k in range(rank if leverage else 0):
         for i in range(observed.size):
@@ -43,18 +47,24 @@ def own_basis(
     return q, stretch
 
 
-@jit
-def residuals(
-    q: np.ndarray, stretch: np.ndarray, y: np.ndarray, coef: np.ndarray, out: np.ndarray, size: np.ndarray
-) -> None:
-    """Set `out` to the residuals and `size` to their adjusted absolute values."""
-    np.dot(coef, q, out)
-    for i in range(y.size):
-        out[i] = y[i] - out[i]
-        size[i] = abs(out[i]) * stretch[i]
+@leaf
+def find_residuals(q: np.ndarray, stretch: np.ndarray, coef: np.ndarray, work: np.ndarray) -> None:
+    for i in range(0, q.shape[1], BLOCK):
+        a, b, c = load(work, VALUE, i), load(work, VALUE, i + LANES), load(work, VALUE, i + 2 * LANES)
+        for k in range(coef.size):
+            factor = splat(coef[k])
+            a, b, c = (
+                a - factor * load(q, k, i),
+                b - factor * load(q, k, i + LANES),
+                c - factor * load(q, k, i + 2 * LANES),
+            )
+        for part, residual in enumerate((a, b, c)):
+            store(work, RESIDUAL, i + part * LANES, residual)
+    for i in range(stretch.size):
+        work[SIZE, i] = abs(work[RESIDUAL, i]) * stretch[i]
 
 
-@jit
+@leaf
 def weigh(size: np.ndarray, cutoff: float, bisquare: bool, out: np.ndarray) -> None:
     """Set `out` to the weights; `cutoff` is the tuning constant times the scale."""
     if bisquare:
@@ -67,24 +77,34 @@ def weigh(size: np.ndarray, cutoff: float, bisquare: bool, out: np.ndarray) -> N
             out[i] = cutoff / size[i] if size[i] > cutoff else 1.0
 
 
-@jit
-def weighted_gram(q: np.ndarray, weights: np.ndarray, work: np.ndarray, out: np.ndarray) -> None:
-    for k in range(len(q)):
-        for i in range(weights.size):
-            work[i] = q[k, i] * weights[i]
-        np.dot(q[: k + 1], work, row(out, k))
+@leaf
+def _slope(size: float, inverse_cutoff: float, bisquare: bool) -> float:
+    """The derivative of psi."""
+    ratio = (size * inverse_cutoff) ** 2
+    return ((1 - ratio) * (1 - 5 * ratio) if bisquare else 1.0) if ratio <= 1 else 0.0
 
 
-@jit
-def gradient(
-    q: np.ndarray, weights: np.ndarray, residual: np.ndarray, work: np.ndarray, out: np.ndarray
-) -> None:
-    for i in range(weights.size):
-        work[i] = weights[i] * residual[i]
-    np.dot(q, work, out)
+@leaf
+def weighted_gram(q: np.ndarray, work: np.ndarray, weights: int, out: np.ndarray) -> None:
+    """With the row `weights` of `work`."""
+    out[:] = 0.0
+    add_gram(q, work[weights : weights + 1], out)
 
 
-@jit
+@leaf
+def gradient(q: np.ndarray, work: np.ndarray, out: np.ndarray) -> None:
+    last = len(q) - 1
+    for top in range(0, len(q), 4):
+        a = b = c = d = splat(0.0)
+        for i in range(0, q.shape[1], LANES):
+            psi = load(work, WEIGHTS, i) * load(work, RESIDUAL, i)
+            a, b = a + psi * load(q, top, i), b + psi * load(q, min(top + 1, last), i)
+            c, d = c + psi * load(q, min(top + 2, last), i), d + psi * load(q, min(top + 3, last), i)
+        for k, total in enumerate((a, b, c, d)):
+            out[min(top + k, last)] = lane_sum(total)
+
+
+@leaf
 def weighted_root(gram: np.ndarray, root: np.ndarray, work: np.ndarray) -> None:
     """The root of the inverse Gram matrix, which gains a ridge."""
     for k in range(work.size):
@@ -92,22 +112,12 @@ def weighted_root(gram: np.ndarray, root: np.ndarray, work: np.ndarray) -> None:
     inverse_root(gram, root, work)
 
 
-@jit
-def add_sums(
-    y: np.ndarray,
-    unit: np.ndarray,
-    residual: np.ndarray,
-    size: np.ndarray,
-    weights: np.ndarray,
-    cutoff: float,
-    bisquare: bool,
-    sums: np.ndarray,
-) -> None:
-    """`unit` is what a constant outcome of 1 looks like after weighting."""
+@leaf
+def add_sums(work: np.ndarray, n: int, cutoff: float, bisquare: bool, sums: np.ndarray) -> None:
+    y, unit, residual, inverse = work[VALUE], work[UNIT], work[RESIDUAL], 1 / cutoff
     weight = slope = slope_squared = psi_squared = rss = mass = total = total_squared = 0.0
-    for i in range(y.size):
-        w, ratio = weights[i], (size[i] / cutoff) ** 2
-        derivative = ((1 - ratio) * (1 - 5 * ratio) if bisquare else 1.0) if ratio <= 1 else 0.0
+    for i in range(n):
+        w, derivative = work[WEIGHTS, i], _slope(work[SIZE, i], inverse, bisquare)
         weight += w
         slope += derivative
         slope_squared += derivative * derivative
@@ -120,14 +130,14 @@ def add_sums(
         sums[k] += value
 
 
-@jit
+@leaf
 def middle_ranks(n: int, rank: int, leverage: bool) -> tuple[int, int]:
     """The zero-based ranks whose mean is the median, without the rank - 1 smallest under `leverage`."""
     skipped = rank - 1 if leverage else 0
     return skipped + (n - skipped - 1) // 2, skipped + (n - skipped) // 2
 
 
-@jit
+@leaf
 def next_scale(scale: float, found: float, iteration: int) -> float:
     """The median jumps between rows and can cycle. Damping it later on keeps the same fixed points."""
     if iteration < _UNDAMPED_ITERATIONS:
@@ -135,19 +145,19 @@ def next_scale(scale: float, found: float, iteration: int) -> float:
     return scale + (found - scale) * max(0.5 * _UNDAMPED_ITERATIONS / iteration, 0.1)
 
 
-@jit
+@leaf
 def is_zero(scale: float, coef: np.ndarray, offset: float, n: int) -> bool:
     """Whether the scale is only rounding error. `offset` is the size of the shift after weighting."""
     return scale <= 1e-13 * np.sqrt(dot(coef, coef) / n) + 2e-16 * offset
 
 
-@jit
+@leaf
 def change(step: np.ndarray, scale: float, found: float, n: int) -> float:
     """The root mean square change of the fitted values, or that of the scale, relative to the scale."""
     return max(np.sqrt(dot(step, step) / n), abs(found - scale)) / found
 
 
-@jit
+@leaf
 def to_shared_basis(
     root: np.ndarray, coef: np.ndarray, own_root: np.ndarray, coef_out: np.ndarray, root_out: np.ndarray
 ) -> None:
@@ -159,7 +169,7 @@ def to_shared_basis(
 
 @jit
 def observed_rows(y: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    observed, count = np.empty(y.size, np.int64), 0
+    observed, count = np.empty(y.size, np.uint64), 0
     for i in range(y.size):
         observed[count] = i
         count += scale[i] > 0 and y[i] == y[i]
@@ -167,10 +177,30 @@ def observed_rows(y: np.ndarray, scale: np.ndarray) -> np.ndarray:
 
 
 @jit
+def workspace(scale: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    work = aligned_zeros(SPARE + 1, padded(observed.size))
+    for i in range(observed.size):
+        work[UNIT, i] = scale[observed[i]]
+    return work
+
+
+@leaf
+def _largest_variance(root: np.ndarray, work: np.ndarray) -> float:
+    """Of the diagonal of K'K. It is large where a small group is losing its weight, and Newton might jump."""
+    work[:] = 0.0
+    largest = 0.0
+    for i in range(work.size):
+        for k in range(i + 1):
+            work[k] += row(root, i)[k] ** 2
+            largest = max(largest, work[k])
+    return largest
+
+
+@leaf
 def _iterate(
     q: np.ndarray,
     stretch: np.ndarray,
-    y: np.ndarray,
+    work: np.ndarray,
     offset: float,
     ranks: tuple[int, int],
     bisquare: bool,
@@ -179,35 +209,43 @@ def _iterate(
     max_iterations: int,
     coef: np.ndarray,
     root: np.ndarray,
-    buffers: np.ndarray,
+    small: np.ndarray,
 ) -> tuple[float, int, bool]:
     """Iterate from least squares. Returns the scale (0 if it vanished), the iterations, and convergence."""
-    n, rank = y.size, coef.size
-    residual, size, weights, work = buffers[0, :n], buffers[1, :n], buffers[2, :n], buffers[3, :n]
-    gram, push, step = np.empty(root.size), np.empty(rank), np.empty(rank)
-    np.dot(q, y, coef)
-    scale, moved, drift, converged, iteration = 0.0, np.inf, np.inf, False, 0
+    n, rank = stretch.size, coef.size
+    size, gram, push, step = work[SIZE, :n], small[0], small[1, :rank], small[2, :rank]
+    for i in range(n):
+        work[WEIGHTS, i], work[RESIDUAL, i] = 1.0, work[VALUE, i]
+    gradient(q, work, coef)
+    scale, moved, converged, iteration = 0.0, np.inf, False, 0
+    newton, may_use_newton = False, n >= max(100, 10 * rank)
     while True:
-        residuals(q, stretch, y, coef, residual, size)
-        found = middle(size, ranks[0], ranks[1], scale * NORMAL_QUARTILE, work) / NORMAL_QUARTILE
+        find_residuals(q, stretch, coef, work)
+        found = middle(size, ranks[0], ranks[1], scale * NORMAL_QUARTILE, work[SPARE]) / NORMAL_QUARTILE
         if is_zero(found, coef, offset, n):
             return 0.0, iteration, True
         previous, scale = scale, next_scale(scale, found, iteration)
-        weigh(size, tuning * scale, bisquare, weights)
+        weigh(size, tuning * scale, bisquare, work[WEIGHTS])
         finished = converged or iteration == max_iterations
-        # The Gram matrix only steers the step, so in a large sample it is reused while little moves.
-        if finished or drift > 0.1 or n < 100:
-            weighted_gram(q, weights, work, gram)
+        # Near the solution, one matrix of psi's slopes steers all further steps, to the same point.
+        if may_use_newton and not newton and not finished and moved < 0.1:
+            inverse = 1 / (tuning * scale)
+            for i in range(n):
+                work[SPARE, i] = _slope(size[i], inverse, bisquare)
+            weighted_gram(q, work, SPARE, gram)
+            newton = may_use_newton = inverse_root(gram, root, step) and _largest_variance(root, step) < 2.5
+        if finished or not newton:
+            weighted_gram(q, work, WEIGHTS, gram)
             weighted_root(gram, root, step)
-            drift = 0.0 if dot(root, root) < 2 * rank else np.inf
         if finished:
             return scale, iteration, converged
-        gradient(q, weights, residual, work, push)
-        length = np.sqrt(solve_with_root(root, push, step)) / scale
+        gradient(q, work, push)
+        solve_with_root(root, push, step)
         add_scaled(1.0, step, coef)
-        last, moved = moved, change(step, previous, found, n)
-        drift += np.inf if moved > last else length * np.sqrt(rank / n)
-        converged = moved <= tolerance
+        last, moved = moved, change(step, previous or found, found, n)
+        if newton and iteration > 3 and moved > 0.7 * last:
+            newton = may_use_newton = False
+        converged = moved <= tolerance and iteration > 0
         iteration += 1
 
 
@@ -236,41 +274,40 @@ def fit_outcomes(
     weight_sums: np.ndarray,
 ) -> None:
     """Fit the outcomes `which`, whose data are the rows of `y`, filling the arrays from `coef` on."""
-    buffers = np.empty((6, y.shape[1]))
-    own_coef, own_root = np.empty(len(z)), np.zeros(roots.shape[1])
-    current, observed, q, stretch = -1, np.empty(0, np.int64), z, row_scale
-    for data, j in zip(y, which):  # noqa: B905  Numba has no `strict`
-        if pattern[j] != current:
-            current, observed = pattern[j], observed_rows(data, row_scale)
-            q, stretch = own_basis(z, roots[current], observed, leverage)
-        n = observed.size
-        values, unit = buffers[4, :n], buffers[5, :n]
-        for i in range(n):
-            values[i], unit[i] = data[observed[i]], row_scale[observed[i]]
-        shift[j] = sample_median(values) if centred else 0.0
-        for i in range(n):
-            values[i] = (values[i] - shift[j]) * unit[i]
-        offset = abs(shift[j]) * np.sqrt(dot(unit, unit) / n)
-        scale[j], iterations[j], converged[j] = _iterate(
-            q,
-            stretch,
-            values,
-            offset,
-            middle_ranks(n, ranks[j], leverage),
-            bisquare,
-            tuning,
-            tolerance,
-            max_iterations,
-            own_coef,
-            own_root,
-            buffers,
-        )
-        to_shared_basis(roots[current], own_coef, own_root, coef[j], table[j])
-        if scale[j] > 0 and converged[j]:
-            weights = buffers[2, :n]
-            add_sums(
-                values, unit, buffers[0, :n], buffers[1, :n], weights, tuning * scale[j], bisquare, sums[j]
-            )
+    own_coef, own_root, small = np.empty(len(z)), np.zeros(roots.shape[1]), np.empty((3, roots.shape[1]))
+    first = 0
+    while first < which.size:
+        root, observed = roots[pattern[which[first]]], observed_rows(y[first], row_scale)
+        q, stretch = own_basis(z, root, observed, leverage)
+        work, n, number, n_fitted = workspace(row_scale, observed), observed.size, pattern[which[first]], 0
+        values, unit, total_weights = work[VALUE, :n], work[UNIT, :n], np.zeros(n)
+        while first < which.size and pattern[which[first]] == number:
+            j = which[first]
             for i in range(n):
-                weight_sums[0, observed[i]] += weights[i]
-                weight_sums[1, observed[i]] += 1
+                values[i] = y[first, observed[i]]
+            shift[j] = centre = sample_median(values, work[SPARE]) if centred else 0.0
+            for i in range(n):
+                values[i] = (values[i] - centre) * unit[i]
+            scale[j], iterations[j], converged[j] = _iterate(
+                q,
+                stretch,
+                work,
+                abs(centre) * np.sqrt(dot(unit, unit) / n),
+                middle_ranks(n, ranks[j], leverage),
+                bisquare,
+                tuning,
+                tolerance,
+                max_iterations,
+                own_coef,
+                own_root,
+                small,
+            )
+            to_shared_basis(root, own_coef, own_root, coef[j], table[j])
+            if scale[j] > 0 and converged[j]:
+                add_sums(work, n, tuning * scale[j], bisquare, sums[j])
+                add_scaled(1.0, work[WEIGHTS, :n], total_weights)
+                n_fitted += 1
+            first += 1
+        for i in range(n):
+            weight_sums[0, observed[i]] += total_weights[i]
+            weight_sums[1, observed[i]] += n_fitted

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from distglm.kernels.jit import jit
+from distglm.kernels.jit import leaf
 
 _FEW = 12
+_RUN = 32  # values checked at once for any that lie in the bracket
 
 
-@jit
+@leaf
 def _select(values: np.ndarray, low_rank: int, high_rank: int) -> float:
     """The mean of two neighbouring (or equal) order statistics, by Hoare's selection in place."""
     left, right = 0, values.size - 1
@@ -29,19 +30,21 @@ def _select(values: np.ndarray, low_rank: int, high_rank: int) -> float:
     return (low + values[high_rank]) / 2
 
 
-@jit
-def sample_median(values: np.ndarray) -> float:
+@leaf
+def sample_median(values: np.ndarray, work: np.ndarray) -> float:
     """One of the values, near the middle: the median of some evenly spaced ones."""
-    sample = values[:: values.size // 15 + 1].copy()
-    return _select(sample, sample.size // 2, sample.size // 2)
+    sample = values[:: values.size // 15 + 1]
+    for i in range(sample.size):
+        work[i] = sample[i]
+    return _select(work[: sample.size], sample.size // 2, sample.size // 2)
 
 
-@jit
+@leaf
 def middle(values: np.ndarray, low_rank: int, high_rank: int, guess: float, work: np.ndarray) -> float:
     """The mean of two neighbouring order statistics of non-negative values, searched near `guess`."""
     n = values.size
     low, high, n_low, n_high = -1.0, np.inf, 0, n  # n_low values are <= low, and n_high are <= high
-    probe = guess if guess > 0 else sample_median(values)
+    probe = guess if guess > 0 else sample_median(values, work)
     for _ in range(10):
         if n_high - n_low <= _FEW:
             break
@@ -60,7 +63,13 @@ def middle(values: np.ndarray, low_rank: int, high_rank: int, guess: float, work
         if not low < probe < high:
             break
     kept = 0
-    for i in range(n):
-        work[kept] = values[i]
-        kept += (values[i] > low) & (values[i] <= high)
+    whole = n - n % _RUN
+    for start in range(0, whole + 1, _RUN):
+        inside = start == whole
+        for i in range(_RUN if start < whole else 0):
+            value = values[np.uint64(start + i)]
+            inside |= (value > low) & (value <= high)
+        for i in range(start, min(start + _RUN, n) if inside else 0):
+            work[np.uint64(kept)] = value = values[np.uint64(i)]
+            kept += (value > low) & (value <= high)
     return _select(work[:kept], low_rank - n_low, high_rank - n_low) if kept == n_high - n_low else np.nan

@@ -7,11 +7,13 @@ import numpy as np
 
 from distglm.kernels.basis import Rows
 from distglm.kernels.gaps import bit_words, distinct, pattern_grams
-from distglm.kernels.jit import jit
-from distglm.kernels.triangular import add_scaled
+from distglm.kernels.jit import jit, leaf
+from distglm.kernels.products import BLOCK, add_product, aligned_zeros, padded
+from distglm.kernels.triangular import dot
+from distglm.kernels.vectors import LANES, load, splat, store, where_nan
 
-_TILE_ROWS = 128
-_TILE_SIZE = 2**15  # values widened to float64 at a time: they stay in the cache
+_TILE_ROWS = 32
+_BAND = 64 * BLOCK  # outcomes whose sums stay in the cache over all the rows
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def merge(parts: list[Moments], admit: Callable[[int], None] = _any_size) -> Mom
     return Moments(gram, count, pattern, shift, cross, squares, constant)
 
 
-@jit
+@leaf
 def _add_shifted(
     gram: np.ndarray,
     pattern: np.ndarray,
@@ -130,60 +132,84 @@ def _first_values(y: np.ndarray, scale: np.ndarray) -> np.ndarray:
     return first
 
 
-@jit
+@leaf
 def _widen(
     y: np.ndarray,
-    shift: np.ndarray,
-    scale: float,
-    bit: np.uint64,
-    out: np.ndarray,
-    squares: np.ndarray,
-    gaps: np.ndarray,
+    first_row: int,
+    first_column: int,
+    width: int,
+    scale: np.ndarray,
+    tile: np.ndarray,
+    sums: np.ndarray,
+    left: int,
 ) -> None:
-    for j in range(out.size):
-        missing = y[j] != y[j]
-        value = 0.0 if missing else (y[j] - shift[j]) * scale
-        out[j] = value
-        squares[j] += value * value
-        gaps[j] |= bit if missing else np.uint64(0)
+    """Fill the tile with shifted, weighted values, and 0 for gaps. `sums` holds shifts, squares and gap bits."""
+    zero = splat(0.0)
+    for j in range(0, width, LANES):
+        shift, squares, bits, bit = load(sums, 0, left + j), zero, zero, splat(1.0)
+        for i in range(len(tile)):
+            value = zero
+            if scale[i] > 0:
+                raw = load(y, first_row + i, first_column + j)
+                value = where_nan(raw, zero, (raw - shift) * splat(scale[i]))
+                squares, bits = squares + value * value, where_nan(raw, bits + bit, bits)
+            store(tile, i, j, value)
+            bit = bit + bit
+        store(sums, 1, left + j, load(sums, 1, left + j) + squares)
+        store(sums, 2, left + j, bits)
 
 
 @jit
 def _products(
     z: np.ndarray, scale: np.ndarray, y: np.ndarray, shift: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Z'Y (rank, n_outcomes), Y'Y and the gaps as bits (n_words, n_outcomes), in one sweep of the data."""
-    (n_obs, n_outcomes), rank = y.shape, len(z)
-    cross, squares = np.zeros((rank, n_outcomes)), np.zeros(n_outcomes)
+    """Z'Y (rank, n_outcomes), Y'Y and the gaps as bits (n_words, n_outcomes), in one sweep of the data.
+
+    Each tile is widened to float64 and multiplied while it is in the nearest cache.
+    """
+    n_obs, n_outcomes = y.shape
+    cross, sums = aligned_zeros(len(z), padded(n_outcomes)), aligned_zeros(3, padded(n_outcomes))
+    for j in range(n_outcomes):
+        sums[0, j] = shift[j]
     gaps = np.zeros(((n_obs + 63) // 64, n_outcomes), np.uint64)
-    width = min(n_outcomes, _TILE_SIZE // _TILE_ROWS)
-    height = min(n_obs, _TILE_ROWS)
-    tiles, products, designs = np.empty(height * width), np.empty(rank * width), np.empty(rank * height)
-    for top in range(0, n_obs, height):
-        n_rows = min(height, n_obs - top)
-        design = designs[: rank * n_rows].reshape(rank, n_rows)
-        for k in range(rank):
-            column = z[k, top:]
-            for i in range(n_rows):
-                design[k, i] = column[i]
-        for left in range(0, n_outcomes, width):
-            right = min(left + width, n_outcomes)
-            tile = tiles[: n_rows * (right - left)].reshape(n_rows, right - left)
-            for i in range(top, top + n_rows):
-                if scale[i] > 0:
-                    _widen(
-                        y[i, left:right],
-                        shift[left:right],
-                        scale[i],
-                        np.uint64(1) << np.uint64(i % 64),
-                        tile[i - top],
-                        squares[left:right],
-                        gaps[i // 64, left:right],
-                    )
+    _sweep(z, scale, y, aligned_zeros(_TILE_ROWS, BLOCK), np.zeros(_TILE_ROWS), cross, sums, gaps)
+    return cross[:, :n_outcomes], sums[1, :n_outcomes].copy(), gaps
+
+
+@leaf
+def _sweep(
+    z: np.ndarray,
+    scale: np.ndarray,
+    y: np.ndarray,
+    tile: np.ndarray,
+    column: np.ndarray,
+    cross: np.ndarray,
+    sums: np.ndarray,
+    gaps: np.ndarray,
+) -> None:
+    n_obs, n_outcomes = y.shape
+    by_row = y.strides[1] == y.itemsize
+    band = _BAND if by_row else BLOCK
+    for first in range(0, n_outcomes, band):
+        last = min(first + band, n_outcomes)
+        for top in range(0, n_obs, _TILE_ROWS):
+            part, factors = tile[: min(_TILE_ROWS, n_obs - top)], scale[top:]
+            for left in range(first, last, BLOCK):
+                width = min(BLOCK, last - left)
+                if by_row and width == BLOCK:
+                    _widen(y, top, left, width, factors, part, sums, left)
                 else:
-                    tile[i - top] = 0.0
-            product = products[: rank * (right - left)].reshape(rank, right - left)
-            np.dot(design, tile, product)
-            for k in range(rank):
-                add_scaled(1.0, product[k], cross[k, left:right])
-    return cross, squares, gaps
+                    for j in range(width):
+                        for i in range(len(part)):
+                            part[i, j] = y[np.uint64(top + i), np.uint64(left + j)]
+                    _widen(tile, 0, 0, width, factors, part, sums, left)
+                if width > 1:
+                    add_product(z, top, part, cross, left)
+                    continue
+                for i in range(len(part)):
+                    column[i] = part[i, 0]
+                for k in range(len(z)):
+                    cross[k, left] += dot(z[k, top : top + len(part)], column)
+            bits, words = sums[2, first:last], gaps[top // 64, first:last]
+            for j in range(last - first):
+                words[j] |= np.uint64(bits[j]) << np.uint64(top % 64)

@@ -160,7 +160,7 @@ def weights(rows: Rows, y: np.ndarray, solution: Solution, robust: Robust) -> np
     out, current = np.full(residual.shape, np.nan), -1
     for j in np.argsort(roots.pattern, kind="stable"):
         if roots.pattern[j] != current:
-            current, everything = roots.pattern[j], np.arange(len(y))
+            current, everything = roots.pattern[j], np.arange(len(y), dtype=np.uint64)
             stretch = irls.own_basis(rows.z, roots.table[current], everything, bool(robust.leverage))[1]
         if solution["sigma"][j] > 0:
             irls.weigh(residual[j] * stretch, robust.cutoff * solution["sigma"][j], robust.bisquare, out[j])

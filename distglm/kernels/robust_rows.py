@@ -24,27 +24,26 @@ class Iterate:
     coef: np.ndarray
     scale: np.ndarray
 
-    def outcomes(self, rows: Rows, y: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-        """Each outcome's observed rows, basis, weighted values, residuals and their adjusted sizes."""
+    def outcomes(self, rows: Rows, y: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each outcome's number of observed rows, its basis, and its workspace with the residuals."""
         for k, j in enumerate(self.which):
             data = np.ascontiguousarray(y[:, j], dtype=float)
             observed = irls.observed_rows(data, rows.scale)
-            values = (data[observed] - self.shift[k]) * rows.scale[observed]
-            q, residual, size = np.empty((len(rows.z), 0)), np.empty(observed.size), np.empty(observed.size)
-            if observed.size:
-                q, stretch = irls.own_basis(rows.z, self.roots[k], observed, bool(self.settings.leverage))
-                irls.residuals(q, stretch, values, self.coef[k], residual, size)
-            yield observed, q, values, residual, size
+            q, stretch = irls.own_basis(rows.z, self.roots[k], observed, bool(self.settings.leverage))
+            work = irls.workspace(rows.scale, observed)
+            work[irls.VALUE, : observed.size] = (data[observed] - self.shift[k]) * rows.scale[observed]
+            irls.find_residuals(q, stretch, self.coef[k], work)
+            yield observed.size, q, work
 
 
 def typical_values(rows: Rows, y: np.ndarray, which: np.ndarray) -> np.ndarray:
     """A value near each outcome's median in this block, (1, n_outcomes); NaN if it has none."""
     columns = [column[~np.isnan(column)] for column in y[rows.scale > 0].T[which].astype(float)]
-    return np.array([[sample_median(column) if column.size else np.nan for column in columns]])
+    return np.array([[sample_median(column, np.empty(16)) if column.size else np.nan for column in columns]])
 
 
 def tally_sizes(rows: Rows, y: np.ndarray, iterate: Iterate, queries: list[Query]) -> list[Tally]:
-    sizes = [parts[-1] for parts in iterate.outcomes(rows, y)]
+    sizes = [work[irls.SIZE, :n] for n, _, work in iterate.outcomes(rows, y)]
     return [Tally.of(sizes[k], bounds) for k, bounds in queries]
 
 
@@ -56,17 +55,13 @@ def weighted_sums(rows: Rows, y: np.ndarray, iterate: Iterate) -> np.ndarray:
     """For each outcome: the packed Gram matrix, the gradient and the sums of `irls.add_sums`, side by side."""
     (size, rank), packed, settings = iterate.coef.shape, iterate.roots.shape[1], iterate.settings
     out = np.zeros((size, packed + rank + irls.N_SUMS))
-    for k, (observed, q, values, residual, sizes) in enumerate(iterate.outcomes(rows, y)):
-        if observed.size:
-            gram, push, sums = np.split(out[k], [packed, packed + rank])
-            weights, work = np.empty((2, observed.size))
-            cutoff = settings.cutoff * iterate.scale[k]
-            irls.weigh(sizes, cutoff, settings.bisquare, weights)
-            irls.weighted_gram(q, weights, work, gram)
-            irls.gradient(q, weights, residual, work, push)
-            irls.add_sums(
-                values, rows.scale[observed], residual, sizes, weights, cutoff, settings.bisquare, sums
-            )
+    for k, (n, q, work) in enumerate(iterate.outcomes(rows, y)):
+        gram, push, sums = np.split(out[k], [packed, packed + rank])
+        cutoff = settings.cutoff * iterate.scale[k]
+        irls.weigh(work[irls.SIZE, :n], cutoff, settings.bisquare, work[irls.WEIGHTS])
+        irls.weighted_gram(q, work, irls.WEIGHTS, gram)
+        irls.gradient(q, work, push)
+        irls.add_sums(work, n, cutoff, settings.bisquare, sums)
     return out
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distglm.kernels.jit import jit
+from distglm.kernels.jit import inline, jit, leaf
 
 
 def pack(matrices: np.ndarray) -> np.ndarray:
@@ -28,13 +28,13 @@ def lower_root(factors: np.ndarray) -> np.ndarray:
     return pack(np.linalg.qr(factors[..., ::-1], mode="r")[..., ::-1, ::-1])
 
 
-@jit
+@inline
 def row(packed: np.ndarray, i: int) -> np.ndarray:
     start = i * (i + 1) // 2
     return packed[start : start + i + 1]
 
 
-@jit
+@leaf
 def dot(a: np.ndarray, b: np.ndarray) -> float:
     """Over the length of `a`."""
     total = 0.0
@@ -43,14 +43,14 @@ def dot(a: np.ndarray, b: np.ndarray) -> float:
     return total
 
 
-@jit
+@leaf
 def add_scaled(factor: float, a: np.ndarray, out: np.ndarray) -> None:
     """out += factor * a, over the length of `a`."""
     for i in range(a.size):
         out[i] += factor * a[i]
 
 
-@jit
+@leaf
 def inverse_root(gram: np.ndarray, root: np.ndarray, work: np.ndarray) -> bool:
     """Set `root` to the lower-triangular K with K'K = gram^-1. False if `gram` is not positive definite.
 
@@ -72,7 +72,7 @@ def inverse_root(gram: np.ndarray, root: np.ndarray, work: np.ndarray) -> bool:
     return True
 
 
-@jit
+@leaf
 def solve_with_root(root: np.ndarray, right: np.ndarray, out: np.ndarray) -> float:
     """Set out = K'K right, and return right' K'K right."""
     out[:] = 0.0
@@ -84,7 +84,7 @@ def solve_with_root(root: np.ndarray, right: np.ndarray, out: np.ndarray) -> flo
     return explained
 
 
-@jit
+@leaf
 def multiply_lower(left: np.ndarray, right: np.ndarray, out: np.ndarray, size: int) -> None:
     out[:] = 0.0
     for i in range(size):

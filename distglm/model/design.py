@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, reduce
 from typing import Any
@@ -180,6 +181,9 @@ class Design:
 
     def build(self, columns: Columns, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
         """X' (n_columns, n_rows) and the root of each row's weight; both are 0 in rows that are not used."""
+        if self.weights is None and not self.levels and self._only_variables:
+            with suppress(DistGLMError):  # most blocks are complete, and a gap shows in the product
+                return self.matrix(columns, n_rows), np.ones(n_rows)
         used, keep = RowFilter(self.weights).select(columns)
         x = self.matrix(used, n_rows if keep is None else int(keep.sum()))
         scale = np.ones(x.shape[1]) if self.weights is None else np.sqrt(used[self.weights], dtype=float)
@@ -188,6 +192,11 @@ class Design:
         all_x, all_scale = np.zeros((len(x), n_rows)), np.zeros(n_rows)
         all_x[:, keep], all_scale[keep] = x, scale
         return all_x, all_scale
+
+    @cached_property
+    def _only_variables(self) -> bool:
+        """Whether every predictor is a plain variable, so that its gaps reach the design."""
+        return all(each.expression.kind == "variable" for each in self.formula.predictors.values())
 
     def matrix(self, columns: Columns, n_rows: int) -> np.ndarray:
         """X' for rows in which nothing is missing."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,19 @@ from distglm.kernels import contrasts, observations, robust
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status
 from distglm.model import inference, summary
+from distglm.model.analyses.anova import anova
+from distglm.model.analyses.comparison import compare, goodness, vif
+from distglm.model.analyses.diagnostics import diagnostics, influence
+from distglm.model.analyses.manova import manova
+from distglm.model.analyses.marginal import means, pairwise
+from distglm.model.analyses.moderation import moderate
+from distglm.model.analyses.prediction import predict
+from distglm.model.analyses.removal import remove
+from distglm.model.fields.random_field import rft, smoothness
 from distglm.model.hypothesis import resolve
 from distglm.model.origin import Origin
-from distglm.model.specification import Specification
+from distglm.model.resampling.permutation import permute
+from distglm.model.specification import FEATURES, Specification
 
 
 class Fit:
@@ -132,6 +143,23 @@ class Fit:
         hypothesis = resolve(h, self.specification.design, self.specification.basis)
         return inference.test(self, hypothesis, alternative, level)
 
+    # Functions of a Fit, each documented in its own module.
+    anova = anova
+    means = means
+    pairwise = pairwise
+    moderate = moderate
+    goodness = goodness
+    compare = compare
+    vif = vif
+    predict = predict
+    manova = manova
+    diagnostics = diagnostics
+    influence = influence
+    remove = remove
+    permute = permute
+    smoothness = smoothness
+    rft = rft
+
     def summary(self) -> summary.Summary:
         """The coefficient table for one outcome, or an overview of many."""
         return summary.summarise(self)
@@ -143,6 +171,20 @@ class Fit:
             for dim, size in zip(specification.grid.dims, specification.grid.shape, strict=True)
         )
         return f"<distglm.Fit {self.formula!r}: {specification.estimator}, {specification.rows.used} rows, {sizes or 'one outcome'}>"
+
+    def _repr_html_(self) -> str:
+        # Looked up when a notebook asks, since presentation is a layer above this one.
+        return import_module("distglm.reporting.notebook").fit_html(self)
+
+    def require(self, analysis: str, *supported: str) -> None:
+        """Refuse an analysis unless it is valid for every special feature of this fit."""
+        if unsupported := sorted(self.features - set(supported)):
+            raise DistGLMError(f"{analysis} is not available for a fit with {FEATURES[unsupported[0]]}.")
+
+    @property
+    def features(self) -> frozenset[str]:
+        """How the fit differs from ordinary least squares; keys of `FEATURES`."""
+        return self.specification.features | ({"moderated"} if "prior" in self.extras else set())
 
     def gather(
         self, phase: str, function: Callable[..., dict[str, np.ndarray]], *args: Any

@@ -48,17 +48,18 @@ def save(
 
 
 def save_analysis(
-    fit: Fit, tests: Sequence[xr.Dataset], path: str | os.PathLike, *, overwrite: bool = False
+    fit: Fit | None, tests: Sequence[xr.Dataset], path: str | os.PathLike, *, overwrite: bool = False
 ) -> None:
     """One store with the first test at its root, the others in tests/2, tests/3, ... and the Fit in fit."""
-    if not tests:
+    if fit is not None and not tests:
         return save(fit, path, overwrite=overwrite)
     groups = [f"tests/{number}" for number in range(2, len(tests) + 1)]
     with new_store(path, "dataset", overwrite) as store:
         write_dataset(tests[0].assign_attrs(other_tests=groups), store)
         for test, group in zip(tests[1:], groups, strict=True):
             write_dataset(test, store, group)
-        _write_fit(fit, store)
+        if fit is not None:
+            _write_fit(fit, store)
 
 
 def load(
@@ -83,13 +84,21 @@ def load(
     return store.dataset(group)
 
 
+def load_fit(path: Location) -> Fit:
+    """The Fit in a store from `save` or from `save_analysis`."""
+    store = OpenStore.at(path)
+    if store.manifest is None or FIT_GROUP not in store.root:
+        raise DistGLMError(f"{path} holds no saved fit. To fit it as data, give a formula.")
+    return _read_fit(store, None)
+
+
 def _write_fit(fit: Fit, store: Path) -> None:
     specification = fit.specification
     basis, grid = specification.basis, specification.grid
     write_dataset(grid.labels, store, f"{FIT_GROUP}/grid")
     for name, extra in fit.extras.items():
         write_dataset(extra.to_dataset(name=name), store, f"{FIT_GROUP}/extras/{name}")
-    arrays = {**vars(basis.centring), "kept": basis.kept, "transform": basis.transform, "null": basis.null}
+    arrays = {**asdict(basis.centring), "kept": basis.kept, "transform": basis.transform, "null": basis.null}
     write_arrays(arrays, store, f"{FIT_GROUP}/basis")
     write_arrays({}, store, f"{FIT_GROUP}/parts")
     graph, parts = Graph("saving"), []

@@ -8,6 +8,16 @@ from distglm.model.design import Design
 from distglm.model.grid import Grid
 from distglm.model.survey import RowCounts
 
+FEATURES = {
+    "weights": "weights",
+    "robust": "robust reweighting",
+    "sandwich": "sandwich errors",
+    "clustered": "clustered errors",
+    "varying": "weights or covariates that differ by outcome",
+    "absorbed": "an absorbed factor",
+    "moderated": "moderated variances",
+}
+
 
 @dataclass(frozen=True)
 class Specification:
@@ -18,6 +28,18 @@ class Specification:
     rows: RowCounts
     robust: Robust | None
     absent_chunks: dict[str, int]
+    vcov: str | None = None
+    cluster: str | None = None
+
+    @property
+    def features(self) -> frozenset[str]:
+        present = {
+            "weights": self.design.weights,
+            "robust": self.robust,
+            "clustered": self.cluster,
+            "sandwich": self.vcov and not self.cluster,
+        }
+        return frozenset(name for name, value in present.items() if value)
 
     @property
     def estimator(self) -> str:

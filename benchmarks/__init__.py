@@ -1,0 +1,1 @@
+"""Timings beside other programs, and null simulations. See docs/benchmarks.md."""

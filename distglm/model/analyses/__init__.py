@@ -1,0 +1,1 @@
+"""Analyses of a Fit beyond single contrasts."""

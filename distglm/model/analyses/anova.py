@@ -1,0 +1,5 @@
+from typing import Any
+
+
+def anova(fit: Any) -> Any:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+from typing import Any
+
+
+def manova(fit: Any) -> Any:
+    raise NotImplementedError

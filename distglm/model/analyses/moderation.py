@@ -1,0 +1,5 @@
+from typing import Any
+
+
+def moderate(fit: Any) -> Any:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+from typing import Any
+
+
+def predict(fit: Any) -> Any:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+from typing import Any
+
+
+def remove(fit: Any) -> Any:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Inference that uses where the outcomes lie: smoothness, random fields, clusters and peaks."""

@@ -1,0 +1,1 @@
+"""Inference by shuffling the observations."""

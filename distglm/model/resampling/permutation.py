@@ -1,0 +1,5 @@
+from typing import Any
+
+
+def permute(fit: Any) -> Any:
+    raise NotImplementedError
