@@ -9,7 +9,7 @@ from distglm.kernels import distributions, triangular
 from distglm.kernels.basis import Basis
 from distglm.kernels.orthogonal import members_by_pattern
 from distglm.kernels.solution import Roots, Solution
-from distglm.kernels.status import TESTABLE, Status
+from distglm.kernels.status import Status, testable
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Contrast:
 
     def status(self, solution: Solution) -> np.ndarray:
         own = np.where(self.lost(solution.roots["cov"]).any(axis=1), Status.NOT_ESTIMABLE, Status.OK)
-        return np.where(np.isin(solution["status"], TESTABLE), own, solution["status"]).astype(np.int8)
+        return np.where(testable(solution["status"]), own, solution["status"]).astype(np.int8)
 
     def sums_of_squares(self, solution: Solution) -> np.ndarray:
         """The Wald statistic times the outcome's variance."""

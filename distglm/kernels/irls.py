@@ -245,7 +245,11 @@ def _iterate(
         last, moved = moved, change(step, previous or found, found, n)
         if newton and iteration > 3 and moved > 0.7 * last:
             newton = may_use_newton = False
-        converged = moved <= tolerance and iteration > 0
+        # Newton's steps shrink fast, so little is left after this one.
+        converged = (
+            iteration > 0
+            and moved * (min(2 * moved / last, 1.0) if newton and iteration > 2 else 1.0) <= tolerance
+        )
         iteration += 1
 
 

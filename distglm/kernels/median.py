@@ -5,6 +5,7 @@ import numpy as np
 from distglm.kernels.jit import leaf
 
 _FEW = 12
+_LARGEST_BITS = 2**63 - 1
 _RUN = 32  # values checked at once for any that lie in the bracket
 
 
@@ -40,6 +41,18 @@ def sample_median(values: np.ndarray, work: np.ndarray) -> float:
 
 
 @leaf
+def _split(values: np.ndarray, probe: float) -> tuple[int, float, float]:
+    """How many values are at most `probe`, the largest of those, and the smallest of the others."""
+    limit, count, below, above = np.float64(probe).view(np.int64), 0, 0, _LARGEST_BITS
+    for i in range(values.size):
+        bits = np.float64(values[i]).view(np.int64)  # they sort alike, and only integer extremes vectorise
+        count += bits <= limit
+        below = max(below, bits if bits <= limit else 0)
+        above = min(above, _LARGEST_BITS if bits <= limit else bits)
+    return count, np.int64(below).view(np.float64), np.int64(above).view(np.float64)
+
+
+@leaf
 def middle(values: np.ndarray, low_rank: int, high_rank: int, guess: float, work: np.ndarray) -> float:
     """The mean of two neighbouring order statistics of non-negative values, searched near `guess`."""
     n = values.size
@@ -48,15 +61,15 @@ def middle(values: np.ndarray, low_rank: int, high_rank: int, guess: float, work
     for _ in range(10):
         if n_high - n_low <= _FEW:
             break
-        count = 0
-        for i in range(n):
-            count += values[i] <= probe
+        count, below, above = _split(values, probe)
+        if low_rank + 1 >= count >= high_rank:  # as it mostly is, late in the iterations
+            return ((below if count > low_rank else above) + (below if count > high_rank else above)) / 2
         if count <= low_rank:
             low, n_low = probe, count
-        elif count > high_rank:
+        else:
             high, n_high = probe, count
         aim = high_rank + 3 if n_high - high_rank > low_rank - n_low else low_rank - 2
-        if low >= 0 and high < np.inf and low_rank != count - 1:
+        if low >= 0 and high < np.inf:
             probe = low + (high - low) * (aim - n_low) / (n_high - n_low)
         else:  # near their median, absolute residuals have a density of about 0.4 on a log scale
             probe *= np.exp((aim - count) / (0.35 * n))

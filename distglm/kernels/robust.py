@@ -8,7 +8,7 @@ from distglm.errors import DistGLMError, unknown
 from distglm.kernels import irls, least_squares, observations
 from distglm.kernels.basis import Rows
 from distglm.kernels.solution import Solution
-from distglm.kernels.status import TESTABLE, Status
+from distglm.kernels.status import Status, testable
 
 _TUNING = {"bisquare": 4.685, "huber": 1.345}
 _TILE_BYTES = 2**20
@@ -86,7 +86,7 @@ class Estimates:
 
 def needing_iteration(start: Solution) -> np.ndarray:
     """Grouped by pattern, so that outcomes with the same gaps share their set-up."""
-    which = np.flatnonzero(np.isin(start["status"], TESTABLE))
+    which = np.flatnonzero(testable(start["status"]))
     return which[np.argsort(start.roots["cov"].pattern[which], kind="stable")]
 
 
@@ -128,7 +128,7 @@ def reweight(rows: Rows, y: np.ndarray, start: Solution, robust: Robust) -> tupl
 def conclude(start: Solution, estimates: Estimates, robust: Robust, centred: bool) -> Solution:
     """Huber's corrected variance (Street, Carroll and Ruppert 1988) and each outcome's status."""
     n, df, sums = start["n"], start["df"], estimates.sums.T
-    iterated = np.isin(start["status"], TESTABLE)
+    iterated = testable(start["status"])
     with np.errstate(all="ignore"):
         slope = sums[irls.SLOPE] / n
         correction = 1 + (n - df) / n * (sums[irls.SLOPE_SQUARED] / n / slope**2 - 1)
@@ -146,7 +146,7 @@ def conclude(start: Solution, estimates: Estimates, robust: Robust, centred: boo
         shift=estimates.shift,
         sigma=estimates.scale,
         status=status.astype(np.int8),
-        variance=np.where(np.isin(status, TESTABLE), variance, np.nan),
+        variance=np.where(testable(status), variance, np.nan),
         r2=np.where(iterated, r2, start["r2"]),
         iterations=estimates.iterations,
     )

@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+import numpy as np
+
 
 class Status(IntEnum):
     """The codes are stored, so they never change."""
@@ -20,3 +22,7 @@ class Status(IntEnum):
 
 # NOT_ESTIMABLE on a fit says that missing rows cost the outcome some contrasts; the others can be tested.
 TESTABLE = (Status.OK, Status.NOT_ESTIMABLE)
+
+
+def testable(status: np.ndarray) -> np.ndarray:
+    return (status == int(Status.OK)) | (status == int(Status.NOT_ESTIMABLE))

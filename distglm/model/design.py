@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, reduce
 from typing import Any
 
@@ -72,6 +72,8 @@ class Design:
         What each learning transform learned, by its text.
     products
         For each term, the groups of columns that it adds to the earlier terms.
+    means
+        Of the numeric variables over the rows used. A long table without factors is not surveyed for them.
     """
 
     formula: Formula
@@ -79,6 +81,7 @@ class Design:
     levels: Mapping[str, tuple]
     states: Mapping[str, Any]
     products: tuple[tuple[Product, ...], ...]
+    means: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -94,6 +97,7 @@ class Design:
             "levels": self.levels,
             "states": self.states,
             "products": self.products,
+            "means": self.means,
         }
 
     @classmethod
@@ -106,6 +110,7 @@ class Design:
             levels,
             record["states"],
             products,
+            record["means"],
         )
 
     @cached_property
@@ -172,7 +177,7 @@ class Design:
             except ValueError as error:
                 raise DistGLMError(f"Can't code {name}: {error}") from None
             return [
-                scheme.get_factor_format(levels, reduced).format(name=name, field=field) for field in fields
+                scheme.get_factor_format(levels, reduced).format(name=name, field=label) for label in fields
             ]
         if expression.kind == "learned" and LEARNED[expression.name].several_columns:
             transform = LEARNED[expression.name](**dict(expression.options))

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ class RowCounts:
     total: int
     used: int
     dropped_by: dict[str, int]
+    log_weights: float = 0.0  # summed over the rows used
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,11 @@ class _Findings:
     used: int
     dropped_by: Counter
     values: dict[str, Counter]
+    totals: dict[str, float]
+    log_weights: float
+
+    def counts(self, table: Table) -> RowCounts:
+        return RowCounts(table.n_obs, self.used, dict(self.dropped_by), self.log_weights)
 
 
 def is_text(table: Table, name: str) -> bool:
@@ -57,19 +63,19 @@ def learn_design(
     for node in (node for each in formula.predictors.values() for node in each.expression.walk()):
         if node.kind == "learned" and node.text not in states:
             states[node.text] = _learn(node, table, weights, states)
-    if not (thorough or factors):
+    if not (thorough or factors or weights):
         return Design.of(formula, weights, {}, states), None
     findings = _survey(table, weights, factors, states)
     levels = {name: _levels(each, findings.values[name], declared) for name, each in factors.items()}
     design = Design.of(formula, weights, levels, states)
     if design.n_columns > MAX_COLUMNS:
         raise DistGLMError(f"The design has {design.n_columns} columns; the limit is {MAX_COLUMNS}.")
-    return design, RowCounts(table.n_obs, findings.used, dict(findings.dropped_by))
+    means = {name: total / findings.used for name, total in findings.totals.items()}
+    return replace(design, means=means), findings.counts(table)
 
 
 def count_rows(table: Table, weights: str | None) -> RowCounts:
-    findings = _survey(table, weights, {}, {})
-    return RowCounts(table.n_obs, findings.used, dict(findings.dropped_by))
+    return _survey(table, weights, {}, {}).counts(table)
 
 
 def _is_factor(predictor: Predictor, table: Table, declared: Mapping[str, list]) -> bool:
@@ -102,16 +108,23 @@ def _look(
 ) -> _Findings:
     dropped = Counter({name: int(flags.sum()) for name, flags in rows.dropped(columns).items()})
     used, keep = rows.select(columns)
-    for name, column in used.items():
-        if column.dtype.kind == "f" and np.isinf(column).any():
+    with np.errstate(invalid="ignore"):
+        totals = {
+            name: float(each.sum(dtype=float)) for name, each in used.items() if each.dtype.kind in "biuf"
+        }
+    for name, total in totals.items():
+        if not np.isfinite(total):
             raise not_finite(name)
+    log_weights = float(np.log(used[rows.weights], dtype=float).sum()) if rows.weights else 0.0
     values = {}
     for name, predictor in factors.items():
         codes, found = pd.factorize(predictor.expression.evaluate(used, states))
         if (codes < 0).any():
             raise not_finite(name)
         values[name] = Counter(dict(zip(found.tolist(), np.bincount(codes).tolist(), strict=True)))
-    return _merge([_Findings(n_rows if keep is None else int(keep.sum()), dropped, values)])
+    return _merge(
+        [_Findings(n_rows if keep is None else int(keep.sum()), dropped, values, totals, log_weights)]
+    )
 
 
 def _merge(parts: list[_Findings]) -> _Findings:
@@ -119,7 +132,11 @@ def _merge(parts: list[_Findings]) -> _Findings:
     # The levels of a column of measurements would otherwise grow with the rows.
     values = {name: Counter(dict(counts.most_common(MAX_COLUMNS + 1))) for name, counts in values.items()}
     return _Findings(
-        sum(part.used for part in parts), sum((part.dropped_by for part in parts), Counter()), values
+        sum(part.used for part in parts),
+        sum((part.dropped_by for part in parts), Counter()),
+        values,
+        {name: sum(part.totals[name] for part in parts) for name in parts[0].totals},
+        sum(part.log_weights for part in parts),
     )
 
 
