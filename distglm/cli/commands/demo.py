@@ -1,4 +1,4 @@
-"""Simulate a cohort into Zarr, analyse it and print what was found."""
+"""Simulate a cohort into Zarr, analyse it, print what was found and write a report."""
 
 import argparse
 from pathlib import Path
@@ -18,11 +18,13 @@ def run(args: argparse.Namespace) -> None:
     import distglm as dg
     from distglm.cli.printing import ALPHA, describe_test
     from distglm.model.persistence import save_analysis
+    from distglm.reporting.page import check_page
     from distglm.simulation import simulate_cohort
     from distglm.storage.writing import check_target
 
     cohort_path, results_path = args.out / "cohort.zarr", args.out / "results.zarr"
     check_target(results_path, args.overwrite)
+    report_path = check_page(args.out / "report.html", args.overwrite)
     with cluster(args):
         print(f"Simulating a cohort into {cohort_path}", flush=True)
         dg.save(simulate_cohort(), cohort_path, overwrite=args.overwrite)
@@ -33,9 +35,11 @@ def run(args: argparse.Namespace) -> None:
         save_analysis(fit, [age, sex], results_path, overwrite=args.overwrite)
         found, truth = age["p_adj"] <= ALPHA, cohort["true_effect"].compute()
         print(fit.summary(), describe_test(age), describe_test(sex), sep="\n\n")
+        dg.report([age, sex], report_path, fit=fit, title="Simulated cohort", overwrite=args.overwrite)
     print(
-        f"\nThe simulation put an age effect in {int(truth.sum())} voxels: {int((found & truth).sum())} were found, "
-        f"with {int((found & ~truth).sum())} false discoveries. It has no sex effect.\n"
-        f"It corrupted the scan of {cohort.attrs['bad_scan']}; the lowest mean weight is that of {fit.mean_weight.idxmin().item()}.\n"
-        f"Saved to {results_path}"
+        f"\nThe simulation put an age effect in {int(truth.sum())} voxels: "
+        f"{int((found & truth).sum())} were found, with {int((found & ~truth).sum())} false discoveries. "
+        f"It has no sex effect.\nIt corrupted the scan of {cohort.attrs['bad_scan']}; "
+        f"the lowest mean weight is that of {fit.mean_weight.idxmin().item()}.\n"
+        f"Saved to {results_path}\nOpen the report in a browser: {report_path.resolve().as_uri()}"
     )

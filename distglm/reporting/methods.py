@@ -1,0 +1,159 @@
+"""The methods paragraph, written from what the fit and the results record."""
+
+from collections.abc import Iterator, Sequence
+
+import xarray as xr
+
+from distglm import __version__
+from distglm.geometry import Grid, geometry_of
+from distglm.kernels.robust import Robust
+from distglm.kernels.status import TESTABLE, Status
+from distglm.reporting.findings import level_of
+from distglm.reporting.overview import Overview, reason
+from distglm.reporting.tables import counted
+
+CORRECTIONS = {
+    "bonferroni": "the family-wise error rate by Bonferroni's method",
+    "holm": "the family-wise error rate by Holm's step-down method",
+    "hochberg": "the family-wise error rate by Hochberg's step-up method",
+    "fdr": "the false discovery rate by the method of Benjamini and Hochberg",
+    "fdr_by": "the false discovery rate by the method of Benjamini and Yekutieli",
+    "fdr_bky": "the false discovery rate by the two-stage method of Benjamini, Krieger and Yekutieli",
+}
+_PLURALS = {"voxel": "voxels", "vertex": "vertices", "grayordinate": "grayordinates", "region": "regions"}
+_SIDES = {"two-sided": "two-sided ", "greater": "one-sided (greater) ", "less": "one-sided (less) "}
+
+
+def outcomes_text(count: int, labelled: xr.Dataset, dims: Sequence) -> str:
+    """Such as "12 voxels"."""
+    if isinstance(geometry := geometry_of(labelled), Grid) and set(dims) == set(geometry.dims):
+        return counted(count, "grid cell")
+    return (
+        counted(count, dims[0], _PLURALS[dims[0]])
+        if len(dims) == 1 and dims[0] in _PLURALS
+        else counted(count, "outcome")
+    )
+
+
+def methods(overview: Overview | None, results: Sequence[xr.Dataset], alpha: float | None) -> str:
+    sentences = list(_model(overview)) if overview else list(_recorded_models(results))
+    groups: dict[tuple, list[str]] = {}
+    for result in results:
+        groups.setdefault((_test(result), _added(result), _correction(result, alpha)), []).append(
+            str(result.attrs.get("hypothesis", ""))
+        )
+    one_correction = len({key[2] for key in groups}) == 1
+    for (test, added, correction), hypotheses in groups.items():
+        if test and all(hypotheses):
+            sentences.append(
+                f"We tested {_joined(hypotheses)} with {f'a {test}' if len(hypotheses) == 1 else f'{test}s'}.".replace(
+                    "with a F", "with an F"
+                )
+            )
+        sentences += [added, "" if one_correction else correction]
+    if one_correction:
+        sentences.append(next(iter(groups))[2])
+    sentences.append(f"The analysis used distglm {__version__}.")
+    return " ".join(filter(None, sentences))
+
+
+def _joined(items: Sequence[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
+
+
+def _recorded_models(results: Sequence[xr.Dataset]) -> Iterator[str]:
+    for formula, estimator in dict.fromkeys(
+        (r.attrs.get("formula"), r.attrs.get("estimator")) for r in results
+    ):
+        if formula:
+            yield f"We fitted the linear model {formula}{f' by {estimator}' if estimator else ''}."
+
+
+def _model(overview: Overview) -> Iterator[str]:
+    fit = overview.fit
+    specification = fit.specification
+    design, grid, rows = specification.design, specification.grid, specification.rows
+    fitted = grid.size - int(overview.statuses[Status.MASKED])
+    where = f" at each of {outcomes_text(fitted, grid.labels, grid.dims)}" if grid.size > 1 else ""
+    where += " inside the mask" if fitted < grid.size else ""
+    used = int(overview.n[0]) if grid.size == overview.n.size == 1 else rows.used
+    how = (
+        "robust regression"
+        if specification.robust
+        else "weighted least squares"
+        if "weights" in fit.features
+        else "ordinary least squares"
+    )
+    yield f"We fitted the linear model {fit.formula} to {counted(used, 'observation')}{where} by {how}."
+    if design.weights:
+        yield f"Observations were weighted by {design.weights}, taken as inverse variances."
+    if design.levels:
+        yield f"We took {_joined([f'{name} ({len(levels)} levels)' for name, levels in design.levels.items()])} as categorical."
+    if used < rows.total:
+        causes = [f"{name}{' (or zero)' if name == design.weights else ''}" for name in rows.dropped_by]
+        causes += ["the outcome"] if used < rows.used else []
+        yield f"We excluded {counted(rows.total - used, 'observation')} of {rows.total:,} for missing values of {' or '.join(causes)}."
+    if overview.n_incomplete and grid.size > 1:
+        yield (
+            f"Where an outcome was missing ({outcomes_text(overview.n_incomplete, grid.labels, grid.dims)}), the "
+            f"observation was dropped for that outcome alone, which left at least {overview.n.min():,}."
+        )
+    failed = [
+        f"{count:,} with {reason(code)}"
+        for code, count in enumerate(overview.statuses)
+        if count and code not in (*TESTABLE, Status.MASKED)
+    ]
+    if failed:
+        yield f"Outcomes without a result were left out of all tests: {'; '.join(failed)}."
+    if specification.robust:
+        yield from _robust(specification.robust)
+
+
+def _robust(robust: Robust) -> Iterator[str]:
+    psi = "Tukey's bisquare" if robust.bisquare else "Huber's"
+    yield (
+        f"The robust fit used iteratively reweighted least squares with {psi} weights (tuning constant "
+        f"{robust.cutoff:g}) and a scale from the median absolute residual"
+        + (
+            ", with residuals adjusted for leverage."
+            if robust.leverage
+            else ", without adjustment for leverage."
+        )
+    )
+    yield "Standard errors came from Huber's corrected variance" + (
+        " and the weighted design." if robust.leverage else "."
+    )
+    yield (
+        "Parametric p-values were calibrated by simulating the statistic's null distribution for this design "
+        "under Gaussian errors, except where the sample was so large that the t or F distribution held."
+        if robust.calibrate
+        else "Parametric p-values came from the t or F distribution without calibration, which is liberal in small samples."
+    )
+
+
+def _test(result: xr.Dataset) -> str:
+    """Other analyses describe themselves, in attrs["methods"]."""
+    name = result.attrs.get("test")
+    if name == "t":
+        return f"{_SIDES.get(result.attrs.get('alternative', ''), '')}t test"
+    return "" if not name or (name != "F" and _added(result)) else f"{name} test".replace("test test", "test")
+
+
+def _added(result: xr.Dataset) -> str:
+    return str(result.attrs.get("methods", ""))
+
+
+def _correction(result: xr.Dataset, alpha: float | None) -> str:
+    if "p" not in result or result["p"].size == 1:
+        return ""
+    level = level_of(result, alpha)
+    if "p_adj" not in result:
+        many = set(result["p"].dims) - {"term", "pair", "statistic"}
+        return "P-values were not corrected for the number of outcomes." if many else ""
+    if (method := result.attrs.get("correction")) not in CORRECTIONS:
+        return f"Results were called significant at a corrected p of at most {level:g}."
+    over = result.attrs.get("correction_over", result["p"].dims)
+    apart = [str(dim) for dim in result["p"].dims if dim not in over]
+    family = "for each hypothesis" + (f" and each {_joined(apart)}" if apart else "")
+    pairs = " and pairs" if "pair" in over else ""
+    return f"We controlled {CORRECTIONS[method]} at {level:g} over the tested outcomes{pairs}, separately {family}."

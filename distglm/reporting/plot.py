@@ -1,0 +1,24 @@
+"""Figures of fits and results. Each function returns a Matplotlib figure: show it, or call its `savefig`."""
+
+from distglm.reporting.brains import glass_brain, slices, surface
+from distglm.reporting.evidence import null, p_histogram, qq, volcano
+from distglm.reporting.maps import heatmap, latlon, profile, stat_map
+from distglm.reporting.observations import correlations, design, outcome, outliers
+
+__all__ = [
+    "correlations",
+    "design",
+    "glass_brain",
+    "heatmap",
+    "latlon",
+    "null",
+    "outcome",
+    "outliers",
+    "p_histogram",
+    "profile",
+    "qq",
+    "slices",
+    "stat_map",
+    "surface",
+    "volcano",
+]
