@@ -136,6 +136,21 @@ def transform(affine: np.ndarray, points: np.ndarray) -> np.ndarray:
     return points @ affine[:3, :3].T + affine[:3, 3]
 
 
+def places(geometry: Masked) -> dict[str, np.ndarray]:
+    """Where each stored outcome lies, as columns of a table."""
+    place: dict[str, np.ndarray] = {}
+    if isinstance(geometry, Volume):
+        place |= zip("ijk", geometry.ijk.T, strict=True)
+    if isinstance(geometry, Grayordinates):
+        place["structure"] = np.array(geometry.structures)[geometry.gather(geometry.structure)]
+        place["vertex"] = geometry.gather(np.where(geometry.on_surface, geometry.element, -1))
+    if isinstance(geometry, Volume | Grayordinates) or (
+        isinstance(geometry, Surface) and geometry.points is not None
+    ):
+        place |= zip(("x_mm", "y_mm", "z_mm"), geometry.world().T, strict=True)
+    return place
+
+
 def with_geometry(dataset: xr.Dataset, geometry: Volume | Surface | Grayordinates) -> xr.Dataset:
     """Record a geometry in a Dataset. A `Grid` needs no record: its coordinates are enough."""
     coords: dict[str, Any] = {geometry.dim: geometry.index}

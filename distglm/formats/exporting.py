@@ -17,7 +17,16 @@ import xarray as xr
 
 from distglm.errors import DistGLMError, listing, unknown
 from distglm.formats.maps import as_image, intent_of, mesh_image
-from distglm.geometry import ATTRIBUTE, Grayordinates, Grid, Surface, Volume, geometry_of, without_geometry
+from distglm.geometry import (
+    ATTRIBUTE,
+    Grayordinates,
+    Grid,
+    Surface,
+    Volume,
+    geometry_of,
+    places,
+    without_geometry,
+)
 from distglm.storage.reading import OpenStore
 
 # A file's name, and the function that writes it to a path.
@@ -43,44 +52,30 @@ def export(
     formats: str | Sequence[str] = (),
     prefix: str = "",
     overwrite: bool = False,
+    tables: Callable[[xr.Dataset], dict[str, pd.DataFrame]] = lambda _: {},
 ) -> list[Path]:
-    """Write a test's result, or every test of a results store, into a folder.
-
-    Parameters
-    ----------
-    results
-        A Dataset from `Fit.test` and the like, or a store of them.
-    out
-        The folder, which is made if need be.
-    formats
-        Any of ``nifti``, ``gifti``, ``cifti``, ``netcdf``, ``csv`` and ``parquet``. By default, the kind of
-        image that was ingested; else NetCDF for a grid and CSV for a list.
-    prefix
-        The start of every name, such as ``"task-faces"``.
-    overwrite
-        Replace files of the same names. Other files are never touched.
-
-    Returns
-    -------
-    list of pathlib.Path
-        The files written.
-    """
+    """`distglm.findings.export`, where `tables` gives the further tables of each test, by name."""
     formats = list(dict.fromkeys([formats] if isinstance(formats, str) else formats))
     for format in formats:
         if format not in FORMATS:
             raise unknown("format", format, FORMATS)
     if not re.fullmatch(r"(\w[\w.+-]*)?", prefix):
         raise DistGLMError(f"The prefix {prefix!r} may hold only letters, digits and the signs _ . + -")
-    tests = _tests(results)
+    tests = tests_in(results)
     labels = _distinct([str(test.attrs.get("hypothesis", "test")) for test in tests])
     planned: list[Planned] = []
     for test, label in zip(tests, labels, strict=True):
         stem = "_".join(filter(None, [prefix.rstrip("_"), f"contrast-{label}"]))
-        planned += _plan(test.compute(), stem, formats)
+        result = test.compute()
+        planned += _plan(result, stem, formats)
+        planned += [
+            (f"{stem}_{name}.csv", partial(_write_csv, table)) for name, table in tables(result).items()
+        ]
     return _write(planned, Path(out).expanduser(), overwrite)
 
 
-def _tests(results: xr.Dataset | str | os.PathLike) -> list[xr.Dataset]:
+def tests_in(results: xr.Dataset | str | os.PathLike) -> list[xr.Dataset]:
+    """Every test of a store, lazily."""
     if isinstance(results, xr.Dataset):
         tests = [results]
     elif isinstance(results, str | os.PathLike):
@@ -90,9 +85,7 @@ def _tests(results: xr.Dataset | str | os.PathLike) -> list[xr.Dataset]:
     else:
         raise DistGLMError(f"Can't export a {type(results).__name__}. Export a test: fit.test(...).")
     if not {"p", "stat"} & set(tests[0].data_vars):
-        raise DistGLMError(
-            "There is no test result to export. Fit a model and test a hypothesis (--test) first."
-        )
+        raise DistGLMError("There is no test result here. Fit a model and test a hypothesis (--test) first.")
     return tests
 
 
@@ -167,15 +160,7 @@ def _table(result: xr.Dataset, dims: Sequence) -> pd.DataFrame:
     bare = without_geometry(result)
     bare = bare.drop_vars([name for name, v in bare.variables.items() if not set(v.dims) <= set(dims)])
     if isinstance(geometry, Volume | Surface | Grayordinates) and geometry.dim in dims:
-        place: dict[str, Any] = {}
-        if isinstance(geometry, Volume):
-            place |= zip("ijk", geometry.ijk.T, strict=True)
-        if isinstance(geometry, Grayordinates):
-            place["structure"] = np.array(geometry.structures)[geometry.gather(geometry.structure)]
-            place["vertex"] = geometry.gather(np.where(geometry.on_surface, geometry.element, -1))
-        if not isinstance(geometry, Surface) or geometry.points is not None:
-            place |= zip(("x_mm", "y_mm", "z_mm"), geometry.world().T, strict=True)
-        bare = bare.assign_coords({name: (geometry.dim, values) for name, values in place.items()})
+        bare = bare.assign_coords({name: (geometry.dim, values) for name, values in places(geometry).items()})
     sizes = {dim: result.sizes[dim] for dim in dims}
     usual = [name for name in _COLUMN_ORDER if name in bare.data_vars]  # a store lists them alphabetically
     names = dict.fromkeys([*dims, *bare.coords, *usual, *bare.data_vars])
@@ -229,6 +214,14 @@ def _write_sidecar(result: xr.Dataset, path: Path) -> None:
     record = {key: value for key, value in result.attrs.items() if key not in (ATTRIBUTE, "other_tests")}
     record["variables"] = {name: variable.attrs for name, variable in result.data_vars.items()}
     path.write_text(_json(record, 2) + "\n", encoding="utf-8")
+
+
+def write_table(table: pd.DataFrame, path: str | os.PathLike, overwrite: bool = False) -> None:
+    """One CSV file, with the same care as an export."""
+    path = Path(path).expanduser()
+    if path.suffix.lower() != ".csv":
+        raise DistGLMError(f"The table is written as CSV, so its name must end in .csv; got {path.name!r}.")
+    _write([(path.name, partial(_write_csv, table))], path.parent, overwrite)
 
 
 def _write(planned: list[Planned], folder: Path, overwrite: bool) -> list[Path]:

@@ -11,7 +11,7 @@ from distglm.geometry import Grayordinates, Surface, Volume
 
 Intent = tuple[str, tuple[float, ...]]
 
-_INTENTS = {"z": "z score", "mlog10p": "log10 p value", "effect": "estimate"}
+_INTENTS = {"z": "z score", "z_score": "z score", "mlog10p": "log10 p value", "effect": "estimate"}
 _LONGEST_NIFTI1_SIDE = 32767
 
 

@@ -2,6 +2,8 @@
 
 import argparse
 
+from distglm.cli.commands.clusters import add_atlas_arguments, atlas_options
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("results", help="a store that fit wrote")
@@ -15,12 +17,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--prefix", default="", help="the start of every name, such as task-faces")
     parser.add_argument("--overwrite", action="store_true", help="replace files of the same names")
+    add_atlas_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from distglm.formats.exporting import export
+    from distglm.findings import export
 
     for path in export(
-        args.results, args.out, formats=args.format, prefix=args.prefix, overwrite=args.overwrite
+        args.results,
+        args.out,
+        formats=args.format,
+        prefix=args.prefix,
+        overwrite=args.overwrite,
+        **atlas_options(args),
     ):
         print(path)
