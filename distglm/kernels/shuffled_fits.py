@@ -1,0 +1,203 @@
+"""t and F for many shuffled designs at once, in float64, with sums whose order never depends on the panel.
+
+`designs` is (n_shuffles, n_columns, n_obs): orthonormal, with the tested columns last. `residuals` is
+(n_outcomes, n_obs): of unit length, and zero in gaps. Statistics are (n_shuffles, n_outcomes), and NaN
+where a shuffle leaves nothing to test.
+"""
+
+import numpy as np
+
+from distglm.kernels.gaps import pattern_grams
+from distglm.kernels.jit import jit, leaf
+from distglm.kernels.products import BLOCK, add_product, aligned_zeros
+from distglm.kernels.triangular import add_scaled, dot, row
+
+TILE = 4 * BLOCK  # outcomes
+_DEPTH = 256  # observations at a time
+_CANCELLED = 1e-4  # a smaller residual share is computed from the residuals themselves
+ROUNDING = 1e-26  # of the sum of squares
+_LOST_PIVOT = 1e-10
+
+
+@leaf
+def tile_products(flat: np.ndarray, residuals: np.ndarray, work: np.ndarray, out: np.ndarray) -> None:
+    """out = flat @ residuals.T, for up to TILE outcomes. `work` is from `tile_workspace`."""
+    out[:] = 0.0
+    for start in range(0, flat.shape[1], _DEPTH):
+        depth = min(_DEPTH, flat.shape[1] - start)
+        for left in range(0, len(residuals), BLOCK):
+            for j in range(min(BLOCK, len(residuals) - left)):
+                values = residuals[left + j, start:]
+                for i in range(depth):
+                    work[i, j] = values[i]
+            add_product(flat, start, work[:depth], out, left)
+
+
+@jit
+def tile_workspace() -> np.ndarray:
+    return aligned_zeros(_DEPTH, BLOCK)
+
+
+@leaf
+def _ratio(last: float, explained: float, rss: float, n_tested: int, df: float, joint: bool) -> float:
+    """From the last tested projection, the sum of all their squares, and the residual sum of squares."""
+    if rss < ROUNDING:  # exact fits tie with each other
+        rss = ROUNDING if explained > 100 * ROUNDING else np.nan
+    return explained * df / (n_tested * rss) if joint else last * np.sqrt(df / rss)
+
+
+@leaf
+def _true_rss(design: np.ndarray, coef: np.ndarray, values: np.ndarray, seen: np.ndarray) -> float:
+    total = 0.0
+    for i in range(values.size):
+        residual = values[i]
+        for c in range(len(design)):
+            residual -= coef[c] * design[c, i]
+        total += residual**2 if seen.size == 0 or seen[i] else 0.0
+    return total
+
+
+@leaf
+def one_statistic(
+    design: np.ndarray, values: np.ndarray, n_tested: int, df: float, joint: bool, coef: np.ndarray
+) -> float:
+    """For one shuffle and one outcome without gaps. `coef` is workspace."""
+    for c in range(len(design)):
+        coef[c] = dot(design[c], values)
+    rss, tested = 1 - dot(coef, coef), coef[len(design) - n_tested :]
+    if rss < _CANCELLED:
+        rss = _true_rss(design, coef, values, coef[:0])
+    return _ratio(coef[-1], dot(tested, tested), rss, n_tested, df, joint)
+
+
+@jit
+def complete_statistics(
+    designs: np.ndarray, residuals: np.ndarray, n_tested: int, df: float, joint: bool
+) -> np.ndarray:
+    n_shuffles, width, n_obs = designs.shape
+    flat, out = designs.reshape(-1, n_obs), np.empty((n_shuffles, len(residuals)))
+    work, products, coef = tile_workspace(), aligned_zeros(len(flat), TILE), np.empty(width)
+    rss, explained = np.empty(TILE), np.empty(TILE)
+    for first in range(0, len(residuals), TILE):
+        tile = residuals[first : first + TILE]
+        tile_products(flat, tile, work, products)
+        for k in range(n_shuffles):
+            own, found = products[k * width : (k + 1) * width], out[k, first : first + TILE]
+            if _conclude(own, n_tested, df, joint, rss, explained, found):
+                for j in range(len(tile)):
+                    if rss[j] < _CANCELLED:
+                        found[j] = one_statistic(designs[k], tile[j], n_tested, df, joint, coef)
+    return out
+
+
+@leaf
+def _conclude(
+    products: np.ndarray,
+    n_tested: int,
+    df: float,
+    joint: bool,
+    rss: np.ndarray,
+    explained: np.ndarray,
+    out: np.ndarray,
+) -> int:
+    """Fill `out`, and count the residual sums of squares that cancelled."""
+    width, cancelled = len(products), 0
+    rss[:], explained[:] = 1.0, 0.0
+    for c in range(width):
+        tested = 1.0 if c >= width - n_tested else 0.0
+        for j in range(out.size):
+            rss[j] -= products[c, j] ** 2
+            explained[j] += tested * products[c, j] ** 2
+    last = products[width - 1]
+    for j in range(out.size):
+        out[j] = explained[j] * df / (n_tested * rss[j]) if joint else last[j] * np.sqrt(df / rss[j])
+        cancelled += rss[j] < _CANCELLED
+    return cancelled
+
+
+@leaf
+def reduced_root(gram: np.ndarray, root: np.ndarray, n_tested: int, work: np.ndarray) -> int:
+    """The packed K for which K @ design is orthonormal, with a zero row for each column that adds nothing.
+
+    Returns the rank, or -1 if a tested column is among those. The columns had unit length before the gaps.
+    """
+    rank = 0
+    for i in range(work.size):
+        column, new = row(gram, i), row(root, i)
+        pivot = column[i]
+        new[:] = 0.0
+        for k in range(i):
+            along = dot(row(root, k), column)
+            pivot -= along * along
+            add_scaled(-along, row(root, k), new)
+        new[i] = 1.0
+        # Rounding errors grow with the weights of the combination that is left.
+        kept = pivot > max(_LOST_PIVOT, 1e-14 * dot(new, new))
+        if not kept and i >= work.size - n_tested:
+            return -1
+        factor = 1 / np.sqrt(pivot) if kept else 0.0
+        for k in range(i + 1):
+            new[k] *= factor
+        rank += kept
+    return rank
+
+
+@jit
+def shuffled_grams(
+    design: np.ndarray, by_row: np.ndarray, gaps: np.ndarray, used: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
+    """The packed Gram matrix of one design over each pattern's `counts` observed rows."""
+    whole = np.zeros(len(design) * (len(design) + 1) // 2)
+    for c in range(len(design)):
+        row(whole, c)[c] = dot(design[c], design[c])
+    return pattern_grams(by_row, whole, gaps, used, 2 * counts > len(by_row))
+
+
+@jit
+def gappy_statistics(
+    designs: np.ndarray,
+    residuals: np.ndarray,
+    n_tested: int,
+    joint: bool,
+    pattern: np.ndarray,
+    seen: np.ndarray,
+    gaps: np.ndarray,
+    used: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Statistics and df. Outcomes are sorted by `pattern`, a row of `seen` and, as bits, of `gaps`."""
+    n_shuffles, width, n_obs = designs.shape
+    flat, by_row = designs.reshape(-1, n_obs), np.ascontiguousarray(designs.transpose(0, 2, 1))
+    out, dfs = np.full((n_shuffles, len(residuals)), np.nan), np.ones((n_shuffles, len(residuals)))
+    work, products, counts = tile_workspace(), aligned_zeros(len(flat), TILE), seen.sum(axis=1)
+    root, cross, rotated = np.empty(width * (width + 1) // 2), np.empty(width), np.empty(width)
+    tested = rotated[width - n_tested :]
+    for first in range(0, len(residuals), TILE):
+        tile, own = residuals[first : first + TILE], pattern[first : first + TILE]
+        low, high = own[0], own[-1] + 1
+        tile_products(flat, tile, work, products)
+        for k in range(n_shuffles):
+            grams, rank = shuffled_grams(designs[k], by_row[k], gaps[low:high], used, counts[low:high]), 0
+            for j in range(len(tile)):
+                if j == 0 or own[j] != own[j - 1]:
+                    rank = reduced_root(grams[own[j] - low], root, n_tested, cross)
+                df = counts[own[j]] - rank
+                if rank < 0 or df < 1:
+                    continue
+                for c in range(width):
+                    cross[c] = products[k * width + c, j]
+                rss = 1 - _rotate(root, cross, rotated)
+                if rss < _CANCELLED:
+                    cross[:] = 0.0
+                    for c in range(width):
+                        add_scaled(rotated[c], row(root, c), cross)
+                    rss = _true_rss(designs[k], cross, tile[j], seen[own[j]])
+                out[k, first + j] = _ratio(rotated[-1], dot(tested, tested), rss, n_tested, df, joint)
+                dfs[k, first + j] = df
+    return out, dfs
+
+
+@leaf
+def _rotate(root: np.ndarray, cross: np.ndarray, out: np.ndarray) -> float:
+    for c in range(out.size):
+        out[c] = dot(row(root, c), cross)
+    return dot(out, out)
