@@ -1,10 +1,8 @@
 """From what the user asks to test to weights on the coefficients."""
 
 import ast
-import itertools
 import re
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -12,8 +10,9 @@ import scipy.linalg
 
 from distglm.errors import DistGLMError, listing, unknown
 from distglm.kernels.basis import Basis
-from distglm.model.design import Design, Product
+from distglm.model.design import Design
 from distglm.model.expressions import dotted_name, syntax_tree
+from distglm.model.terms import estimable_type_three, type_three
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,8 @@ def resolve(h: Any, design: Design, basis: Basis) -> Hypothesis:
     if term is not None and forced != "coef" and (design.formula.terms[term] or forced):
         weights = type_three(design, term)
         if coefficient is None or forced:
-            return _checked(h, "term", _estimable_part(weights, term, design, basis), None, design, basis)
+            part = estimable_type_three(design, basis, term)
+            return _checked(h, "term", part if len(part) else weights, None, design, basis)
         if np.flatnonzero(weights.any(axis=0)).tolist() != [coefficient]:
             raise DistGLMError(
                 f"{name!r} is both a term and a coefficient, and they differ here. Write 'term({name})' for its effect "
@@ -96,72 +96,6 @@ def _find_term(name: str, design: Design) -> int | None:
         ),
         None,
     )
-
-
-def effects_of(product: Product, design: Design) -> list[frozenset[str]]:
-    """The pure effects (main effects, interactions, the mean) that a product's columns span."""
-    optional = [name for name, reduced in product if name in design.levels and not reduced]
-    everything = frozenset(name for name, _ in product)
-    return [
-        everything - set(left_out)
-        for size in range(len(optional), -1, -1)
-        for left_out in itertools.combinations(optional, size)
-    ]
-
-
-def type_three(design: Design, term: int) -> np.ndarray:
-    """Weights for a term's pure effects: level differences, averaged equally over all other factors."""
-    effects = [effect for product in design.products[term] for effect in effects_of(product, design)]
-    return (
-        np.vstack([_pure_effect(effect, design) for effect in effects])
-        if effects
-        else np.empty((0, design.n_columns))
-    )
-
-
-def _pure_effect(effect: frozenset[str], design: Design) -> np.ndarray:
-    order, blocks = [name for name in design.formula.predictors if name in effect], []
-    for product, columns in design.spans.items():
-        names = [name for name, _ in product]
-        if effect <= set(names) and set(names) - effect <= set(design.levels):
-            parts = [
-                _averaged_or_differenced(name, reduced, name in effect, design) for name, reduced in product
-            ]
-            block = reduce(np.kron, parts[::-1], np.ones((1, 1))).reshape(
-                *(len(part) for part in parts[::-1]), -1
-            )
-            # Each product may list the predictors in another order.
-            axes = [
-                names[::-1].index(name) for name in (*order, *(name for name in names if name not in effect))
-            ]
-            blocks.append((columns, block.transpose(*axes, len(names)).reshape(-1, block.shape[-1])))
-    weights = np.zeros((len(blocks[0][1]), design.n_columns))
-    for columns, block in blocks:
-        weights[:, columns] = block
-    return np.where(np.abs(weights) < 1e-14, 0.0, weights)
-
-
-def _averaged_or_differenced(name: str, reduced: bool, in_effect: bool, design: Design) -> np.ndarray:
-    if name not in design.levels:
-        return np.eye(len(design.labels(name, reduced)))
-    coding = design.coding(name, reduced)
-    reference = design.reference_level(name)
-    return (
-        np.delete(coding, reference, axis=0) - coding[reference]
-        if in_effect
-        else coding.mean(axis=0, keepdims=True)
-    )
-
-
-def _estimable_part(weights: np.ndarray, term: int, design: Design, basis: Basis) -> np.ndarray:
-    """A term that no other contains loses degrees of freedom to empty cells, as when it is dropped and refitted."""
-    own = set(design.formula.terms[term])
-    if basis.estimable(weights).all() or any(own < set(other) for other in design.formula.terms):
-        return weights
-    overlap = weights @ basis.null.T
-    overlap /= np.where(overlap.any(axis=0), np.linalg.norm(overlap, axis=0), 1)
-    part = scipy.linalg.null_space(overlap.T, rcond=1e-9).T @ weights
-    return np.where(np.abs(part) < 1e-12, 0.0, part) if len(part) else weights
 
 
 def _matrix(h: Any, design: Design) -> np.ndarray:

@@ -1,13 +1,180 @@
-from typing import Any
+"""`Fit.goodness`, `Fit.compare` and `Fit.vif`: judging a model as a whole."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray as xr
+
+from distglm.errors import DistGLMError
+from distglm.kernels.basis import Basis
+from distglm.kernels.inflation import inflation
+from distglm.kernels.sequential import Steps, estimable_combinations
+from distglm.kernels.solution import Solution
+from distglm.kernels.status import Status, testable
+from distglm.model.analyses.anova import columns_of
+from distglm.model.analyses.nesting import constraints
+from distglm.model.analyses.results import WALD, attributes, f_tests, status_of, wald_test
+
+if TYPE_CHECKING:
+    from distglm.model.fitted import Fit
 
 
-def goodness(fit: Any) -> Any:
-    raise NotImplementedError
+def goodness(fit: "Fit") -> xr.Dataset:
+    """How well the model fits each outcome, as R reports it for an ``lm``.
+
+    No data are read, unless a weighted outcome has gaps: its likelihood needs the weights of its own rows.
+
+    Returns
+    -------
+    ``r2 r2_adj loglik aic bic sigma n``, and the F test of all terms but the mean:
+    ``stat df_num df p mlog10p z status``. AIC and BIC count the variance as a parameter. With sandwich
+    errors the test is Wald's.
+    """
+    fit.require("Goodness of fit", "weights", "sandwich", "clustered")
+    specification = fit.specification
+    basis, rows = specification.basis, specification.rows
+    arrays = fit.gather("judging the fit", _goodness, basis.centring.active)
+    if fit.features & WALD:
+        constant = basis.centring.constant
+        arrays |= wald_test(
+            fit, estimable_combinations(np.eye(constant.size), np.vstack([basis.null, constant]))[0]
+        )
+    log_weights: float | np.ndarray = rows.log_weights
+    if "weights" in fit.features and (np.isfinite(arrays["loglik"]) & (arrays["n"] < rows.used)).any():
+        logs = xr.ufuncs.log(fit.weights).sum(specification.dim)
+        log_weights = logs.transpose(*specification.grid.dims).values.ravel()
+    arrays["loglik"] += log_weights / 2
+    arrays["aic"] -= log_weights
+    arrays["bic"] -= log_weights
+    methods = (
+        "Fit was summarised by R squared, the Gaussian log-likelihood, AIC and BIC, "
+        f"and all terms were tested together by {'a Wald' if fit.features & WALD else 'an'} F test."
+    )
+    return specification.grid.dataset(arrays, attrs=attributes(fit, "overall F", "all terms", methods))
 
 
-def compare(fit: Any) -> Any:
-    raise NotImplementedError
+def _goodness(solution: Solution, centred: bool) -> dict[str, np.ndarray]:
+    n, rss, roots = solution["n"], solution["rss"], solution.gram_roots
+    rank = (
+        solution["coef"].shape[1] - np.bincount(roots.null_pattern, minlength=len(roots.table))[roots.pattern]
+    )
+    test = f_tests(solution, np.maximum(solution["tss"] - rss, 0)[:, None], (rank - centred)[:, None])
+    with np.errstate(all="ignore"):
+        deviance = np.where(rss > 0, n * (np.log(2 * np.pi * rss / n) + 1), np.nan)
+        return {
+            "r2": solution["r2"],
+            "r2_adj": 1 - rss / solution["tss"] * (n - centred) / (n - rank),
+            "loglik": -deviance / 2,
+            "aic": deviance + 2 * (rank + 1),
+            "bic": deviance + np.log(n) * (rank + 1),
+            "sigma": solution["sigma"],
+            "n": n,
+            **{name: each[:, 0] for name, each in test.items() if name not in ("ss", "eta2_partial")},
+        }
 
 
-def vif(fit: Any) -> Any:
-    raise NotImplementedError
+def compare(fit: "Fit", other: "Fit") -> xr.Dataset:
+    """The F test of two nested models of the same data, in either order.
+
+    Nothing is read if the larger model has all the columns of the smaller. Otherwise, as for ``x`` within
+    ``poly(x, 3)``, the predictors are read to establish that they are nested.
+
+    Returns
+    -------
+    ``ss stat df_num df p mlog10p z eta2_partial status``, where `ss` is the fall in the residual sum of squares.
+    """
+    if not isinstance(other, type(fit)):
+        raise DistGLMError(f"compare needs another Fit, not a {type(other).__name__}.")
+    for each in (fit, other):
+        each.require("Comparing models", "weights")
+    small, large = sorted((fit, other), key=lambda each: each.rank)
+    _check_same_rows(small, large)
+    reduced, full = (each.gather("comparing models", _totals) for each in (small, large))
+    both = np.isfinite(reduced["rss"]) & np.isfinite(full["rss"])
+    _require_same(reduced["n"][both] == full["n"][both], "different numbers of observations")
+    contrast = constraints(small, large)
+    if not len(contrast):
+        raise DistGLMError(
+            f"{small.formula!r} and {large.formula!r} are the same model, so there is nothing to test."
+        )
+    arrays = large.gather("comparing models", _nested_test, Steps(contrast, np.zeros(len(contrast), int), 1))
+    # The larger fit implies the smaller one's residuals, which checks both the outcome and the predictors.
+    margin = max(1e-7, 100 * contrast.tolerance) * np.fmax(reduced["tss"], full["tss"])
+    differs = (
+        np.abs(
+            full["rss"] + np.where(arrays["status"] == Status.NOT_ESTIMABLE, 0, arrays["ss"]) - reduced["rss"]
+        )
+        > margin
+    )
+    if small.specification.basis.centring.active and large.specification.basis.centring.active:
+        differs |= (
+            ~np.isclose(reduced["mean"], full["mean"], 1e-9, np.sqrt(margin / np.maximum(full["n"], 1)))
+            & both
+        )
+    _require_same(~differs, "different values of the outcome, the predictors or the weights")
+    unmatched = testable(arrays["status"]) & ~both
+    for name, values in arrays.items():
+        values[unmatched] = reduced["status"][unmatched] if name == "status" else np.nan
+    methods = f"The model {large.formula} was compared with {small.formula} by the F test of nested models."
+    attrs = attributes(large, "nested F", f"{large.formula} against {small.formula}", methods)
+    return large.specification.grid.dataset(arrays, attrs=attrs | {"reduced_formula": small.formula})
+
+
+def _check_same_rows(small: "Fit", large: "Fit") -> None:
+    a, b = small.specification, large.specification
+    _require_same(list(a.design.formula.outcomes) == list(b.design.formula.outcomes), "different outcomes")
+    same_grid = (a.grid.dims, a.grid.shape) == (b.grid.dims, b.grid.shape)
+    _require_same(same_grid and a.grid.labels.equals(b.grid.labels), "different dimensions or coordinates")
+    _require_same(a.design.weights == b.design.weights, "different weights")
+    _require_same(
+        (a.rows.total, a.rows.used) == (b.rows.total, b.rows.used),
+        f"{a.rows.used} of {a.rows.total} rows and {b.rows.used} of {b.rows.total}. "
+        "If a predictor is missing in some rows, drop those before fitting either",
+    )
+
+
+def _require_same(same: bool | np.ndarray, difference: str) -> None:
+    if not np.all(same):
+        raise DistGLMError(f"The models were not fitted to the same data: they have {difference}.")
+
+
+def _totals(solution: Solution) -> dict[str, np.ndarray]:
+    return {name: solution[name] for name in ("n", "rss", "tss", "mean", "status")}
+
+
+def _nested_test(solution: Solution, steps: Steps) -> dict[str, np.ndarray]:
+    return {name: each[:, 0] for name, each in f_tests(solution, *steps.sums_of_squares(solution)).items()}
+
+
+def vif(fit: "Fit") -> xr.Dataset:
+    """Each term's variance inflation, on each outcome's own rows. No data are read.
+
+    Returns
+    -------
+    On `term`: `vif`, generalised for a term with `df_num` columns (Fox and Monette 1992); `se_inflation`,
+    its 2 * `df_num`-th root, which is comparable between terms; and `status`.
+    """
+    fit.require("Variance inflation", "weights", "moderated", *WALD)
+    design, basis = fit.specification.design, fit.specification.basis
+    if design.formula.terms[0] or len(design.formula.terms) == 1:
+        raise DistGLMError("Variance inflation needs a model with an intercept and at least one term.")
+    if basis.rank < design.n_columns:
+        raise DistGLMError(
+            f"Variance inflation is infinite: the design has rank {basis.rank} with {design.n_columns} columns."
+        )
+    columns = [columns_of(design, term) for term in range(1, len(design.formula.terms))]
+    arrays = fit.gather("measuring collinearity", _inflation, basis, columns)
+    methods = "Collinearity was measured by each term's generalised variance inflation factor (Fox and Monette 1992)."
+    attrs = attributes(fit, "variance inflation", "each term", methods) | {"methods": methods}
+    return fit.specification.grid.dataset(arrays, {"term": design.term_names[1:]}, attrs)
+
+
+def _inflation(solution: Solution, basis: Basis, columns: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
+    values = inflation(solution.gram_roots, basis.transform, columns)
+    status = status_of(solution, np.isfinite(values))
+    # It depends on the rows alone, so an outcome that is constant or fits exactly has one too.
+    status[np.isfinite(values) & np.isfinite(solution["rss"])[:, None]] = Status.OK
+    values[status != Status.OK] = np.nan
+    sizes = np.broadcast_to([float(len(each)) for each in columns], values.shape)
+    return {"vif": values, "df_num": sizes, "se_inflation": values ** (0.5 / sizes), "status": status}
