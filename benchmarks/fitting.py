@@ -115,7 +115,8 @@ def correct() -> Iterator[bool]:
 
 def startup() -> Iterator[bool]:
     """Reported without a target."""
-    code = "import distglm as dg, pandas as pd; dg.fit('y ~ x', pd.DataFrame({'x': [1, 2, 3, 5], 'y': [1.0, 3, 2, 6]})).summary()"
+    table = "pd.DataFrame({'x': [1, 2, 3, 5], 'y': [1.0, 3, 2, 6]})"
+    code = f"import distglm as dg, pandas as pd; dg.fit('y ~ x', {table}).summary()"
     with tempfile.TemporaryDirectory() as cache:
         for state in ("compiling", "compiled"):
             environment = {**os.environ, "NUMBA_CACHE_DIR": cache}

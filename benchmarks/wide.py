@@ -57,7 +57,8 @@ def with_nilearn(path: Path, x: np.ndarray) -> np.ndarray:
 
 
 def peak_gigabytes(path: Path) -> float:
-    code = f"import distglm as dg; dg.fit({FORMULA!r}, {str(path)!r}).test('x0'); print(open('/proc/self/status').read())"
+    code = f"import distglm as dg; dg.fit({FORMULA!r}, {str(path)!r}).test('x0')"
+    code += "; print(open('/proc/self/status').read())"
     status = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e9
 

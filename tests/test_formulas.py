@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
+from scipy.interpolate import CubicSpline
 from statsmodels.stats.anova import anova_lm
 
 import distglm as dg
@@ -30,6 +31,8 @@ def data():
         "age + 0",
         "C(code) + log(age) + I(w**2) + {age / w}",
         "center(age) * sex + scale(w) + I(center(w)**2)",
+        "bs(age, df=6) + sex",
+        "bs(age, knots=[40, 60], degree=2):sex + sex",
         "poly(age, 3) * sex",
         "C(site, contr.sum) * C(code, contr.poly)",
         "C(site, contr.treatment('B')) + `body mass`",
@@ -43,6 +46,21 @@ def test_names_and_columns_are_formulaics(data, right, budget):
         fit = dg.fit(f"y ~ {right}", data)
     assert fit.coef.term.values.tolist() == list(x.columns)
     assert_allclose(fit.coef, np.linalg.lstsq(x.to_numpy(float), data.y)[0], rtol=1e-8)
+
+
+def test_natural_splines_span_the_natural_cubics(data):
+    knots = np.quantile(data.age, np.linspace(0, 1, 5))
+    x = CubicSpline(knots, np.eye(5), bc_type="natural")(data.age)
+    fit = dg.fit("y ~ ns(age, 4)", data)
+    assert_allclose(fit.fitted, x @ np.linalg.lstsq(x, data.y)[0])
+    assert fit.test("ns(age, 4)").df_num == 4
+
+
+def test_overparameterised_coding(data):
+    fit, plain = dg.fit("y ~ C(site, contr.indicator) * sex", data), dg.fit("y ~ site * sex", data)
+    assert (fit.coef.size, fit.rank) == (8, 6)
+    for term in ("site", "sex", "site:sex"):
+        assert_same(fit.test(term), plain.test(term))
 
 
 def test_a_caret_is_a_power(data):

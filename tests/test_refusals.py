@@ -112,7 +112,7 @@ def test_hypotheses(h, options, cause):
 
 def test_repeated_ids():
     ds = cohort(20).assign(id=("obs", [f"s{k // 2}" for k in range(20)])).assign_attrs(subject_id="id")
-    with pytest.raises(dg.DistGLMError, match="'id' repeats .'s0'"):
+    with pytest.raises(dg.DistGLMError, match=r"'id' repeats \('s0'"):
         dg.fit("y ~ age", ds)
     assert (dg.fit("y ~ age", ds, errors="independent").df == 18).all()
     assert (dg.fit("y ~ age + id", ds).df == 9).all()

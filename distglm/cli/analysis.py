@@ -17,9 +17,12 @@ if TYPE_CHECKING:
 _MODEL_OPTIONS = {
     "dim": ("NAME", "the observation dimension, where the predictors don't reveal it"),
     "mask": ("VARIABLE", "fit only the outcomes where this is true"),
-    "weights": ("VARIABLE", "inverse variances of the observations"),
+    "weights": ("VARIABLE", "inverse variances, or an expression such as '1/variance'"),
     "robust": ("PSI", "bisquare or huber"),
     "errors": ("MODEL", "'independent' accepts repeated subject ids"),
+    "vcov": ("KIND", "sandwich errors: HC0 to HC3, or with --cluster CR1 or CR2 (the default)"),
+    "cluster": ("VARIABLE", "errors may be dependent within its groups"),
+    "absorb": ("FACTOR", "adjust for it without estimating its levels; 'none' never absorbs"),
 }
 
 
@@ -83,6 +86,8 @@ def get_fit(args: argparse.Namespace, check: Callable[[Any, Any], object] | None
         if options:
             raise DistGLMError(f"--{next(iter(options))} needs a formula; a saved fit can't be changed.")
         return load_fit(args.data)
+    if options.get("absorb") == "none":
+        options["absorb"] = False
     model = Model(args.formula, read_data(args), **options)
     if check is not None:
         check(model.design, model.basis)

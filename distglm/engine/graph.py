@@ -86,6 +86,7 @@ class Graph:
         client = active_client()
         sampled = self._work[:: -(-len(self._work) // _PROGRESS_STEPS) or 1]
         wanted = settings.show_progress() and len(sampled) > 1
+        bar: Any
         bar_format = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
         with (
             tqdm(desc=self.phase, total=len(sampled), delay=_PROGRESS_DELAY, bar_format=bar_format)

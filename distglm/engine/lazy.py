@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import dask.array
@@ -12,6 +13,7 @@ from distglm.engine.graph import Graph
 from distglm.engine.passes import Problem
 from distglm.engine.plan import Reader, Strip, make_plan, strips_of
 from distglm.engine.summaries import Summaries, select
+from distglm.kernels.absorption import Absorption
 from distglm.kernels.solution import Solution
 
 
@@ -24,11 +26,14 @@ def per_observation(
     # The float64 result and its temporaries are several times the size of the data.
     max_rows = min(design.max_rows or source.shape[0], max(settings.block_bytes() // (16 * widest), 1))
     plan = make_plan(source, None, max_rows)
+    if isinstance(problem.own, Absorption):  # a level's mean needs all of its rows
+        plan = replace(make_plan(source, None), slabs=design.slabs)
     edges = [
         tuple(sorted({0, *(strip.box[axis].stop for strip in plan.strips)}))
         for axis in range(len(source.shape) - 1)
     ]
-    graph, blocks = Graph(name), {}
+    graph = Graph(name)
+    blocks: dict[tuple[int, ...], tuple] = {}
     positions = itertools.product(*(range(len(along) - 1) for along in edges))
     for position, strip in zip(positions, strips_of(edges, problem.mask, skip_empty=False), strict=True):
         solution = (

@@ -1,6 +1,7 @@
 """Least squares on either schedule."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -34,17 +35,20 @@ def fit_least_squares(problem: Problem) -> Summaries:
     plan, design = problem.plan(), problem.design
     if not isinstance(design, HeldDesign):
         return fit_rows(problem, plan, np.inf)
-    if not plan.panels:
+    if not plan.panels and problem.own is None:
         try:
             return fit_rows(problem, plan, settings.block_bytes() / 2)
         except _TooManyPatterns:
             pass
-    with problem.panels(effort=1) as plan:
-        return fit_panels("least squares", plan, design, 1, panel_kernel, design.basis.noise)[0]
+    effort = 1 if problem.own is None else 4
+    with problem.panels(effort) as plan:
+        return fit_panels(
+            "least squares", plan, design, effort, panel_kernel, design.basis.noise, problem.own
+        )[0]
 
 
-def panel_kernel(rows: Rows, y: np.ndarray, noise: float) -> tuple[Solution, None]:
-    return least_squares.fit_panel(rows, y, noise), None
+def panel_kernel(rows: Rows, y: np.ndarray, noise: float, own: Any) -> tuple[Solution, None]:
+    return (own or least_squares).fit_panel(rows, y, noise), None
 
 
 def fit_rows(problem: Problem, plan: Plan, pattern_bytes: float) -> Summaries:

@@ -15,7 +15,9 @@ from distglm.engine.rechunk import as_panels
 from distglm.engine.scratch import Scratch
 from distglm.engine.source import Source
 from distglm.engine.summaries import Keeper, Part, Summaries
+from distglm.kernels.absorption import Absorption
 from distglm.kernels.solution import Solution
+from distglm.kernels.varying import Layers
 
 PanelKernel = Callable[..., tuple[Solution, np.ndarray | None]]
 """From (rows, y, *args) to a Solution, and perhaps an array to be summed over all outcomes."""
@@ -23,11 +25,15 @@ PanelKernel = Callable[..., tuple[Solution, np.ndarray | None]]
 
 @dataclass(frozen=True)
 class Problem:
-    """The outcomes, which of them to fit (a mask on their grid, or None), and the design."""
+    """The outcomes, which of them to fit (a mask on their grid, or None), and the design.
+
+    `own` is set where each outcome has a design of its own; it fits panels and gives their residuals.
+    """
 
     source: Source
     mask: np.ndarray | None
     design: DesignRows
+    own: Absorption | Layers | None = None
 
     def plan(self, effort: float = 1.0) -> Plan:
         return make_plan(self.source, self.mask, self.design.max_rows, effort)

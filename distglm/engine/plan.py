@@ -41,13 +41,14 @@ class Reader:
     strip: Strip
 
     def read(self, rows: slice) -> np.ndarray:
-        """(n_rows, n_kept)"""
-        values = self.window.read((rows, *self.strip.box)).reshape(rows.stop - rows.start, -1)
+        """(n_rows, n_kept), and then the layers if the source has some."""
+        box = (rows, *self.strip.box)
+        values = self.window.read(box)
+        values = values.reshape(len(values), self.strip.width, *values.shape[len(box) :])
         if self.strip.keep is None:
             return values
-        return (
-            values.T[self.strip.keep].T if values.flags.f_contiguous else values.take(self.strip.keep, axis=1)
-        )
+        by_outcome = values.ndim == 2 and values.flags.f_contiguous
+        return values.T[self.strip.keep].T if by_outcome else values.take(self.strip.keep, axis=1)
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Plan:
         """
         total = self.slabs[0].stop * sum(strip.width for strip in self.strips) * self.source.itemsize
         wanted = max(
-            min(8 * worker_threads(), total * effort / 2**23),
+            min(16 * worker_threads(), total * effort / 2**23),
             total * max(effort / 8, 1) / settings.block_bytes(),
         )
         return split(self.strips, min(wanted, MAX_TASKS) if self.source.streams else wanted)
@@ -120,7 +121,7 @@ def strips_of(edges: Sequence[Edges], mask: np.ndarray | None, skip_empty: bool 
     shape = tuple(along[-1] for along in edges)
     grid = np.arange(math.prod(shape)).reshape(shape)
     for box in itertools.product(*map(slices, edges)):
-        index, inside = grid[(*box, ...)].ravel(), None if mask is None else mask[(*box, ...)].ravel()
+        index, inside = grid[box].ravel(), None if mask is None else mask[box].ravel()
         if inside is None or inside.all():
             yield Strip(box, None, index)
         elif inside.any() or not skip_empty:

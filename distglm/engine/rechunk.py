@@ -36,7 +36,9 @@ class _Staged:
             path = _path(self.folder, number, slab)
             require_visible(path)
             with path.open("rb") as file:
-                file.seek((columns.start - self.starts[number]) * (slab.stop - slab.start) * out.itemsize)
+                file.seek(
+                    (columns.start - self.starts[number]) * (slab.stop - slab.start) * self.dtype.itemsize
+                )
                 if file.readinto(out[slab].data) != out[slab].nbytes:
                     raise DistGLMError(f"The scratch file {path} is truncated.")
         return out[box[0]]
@@ -75,6 +77,6 @@ def as_panels(plan: Plan, scratch: Scratch) -> Plan:
             reader = plan.reader(graph, Strip(strip.box, strip.keep, strip.index[:0]), span(slabs))
             writes.append(graph.work("rechunk", _stage, reader, tuple(slabs), tiles, scratch.path, number))
     graph.run(writes)
-    staged = _Staged(scratch.path, plan.slabs, starts, plan.source.data.dtype)
+    staged = _Staged(scratch.path, plan.slabs, starts, plan.source.dtype)
     edges = ((0, n_obs), (0, *(strip.box[0].stop for strip in strips)))
     return Plan(Source(staged, (0, 1), edges), strips, [slice(0, n_obs)])

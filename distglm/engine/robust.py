@@ -14,8 +14,9 @@ from distglm.engine.plan import MAX_TASKS, Plan, Strip, split
 from distglm.engine.scratch import Scratch
 from distglm.engine.summaries import Keeper, Summaries, select
 from distglm.kernels import calibration, robust, robust_rows, selection
-from distglm.kernels.calibration import Calibrator, Class, Curve
+from distglm.kernels.calibration import Calibrator, Class
 from distglm.kernels.robust import Robust
+from distglm.kernels.robust_null import Curve
 from distglm.kernels.robust_rows import Reweighting
 from distglm.kernels.selection import Query, Tally
 from distglm.kernels.solution import Solution
@@ -56,7 +57,7 @@ def _reweight(plan: Plan, design: DesignRows, starts: list[Solution], settings: 
             [reduce_rows(graph, name, plan, design, strip, kernel, merge, *args) for strip, args in work]
         )
 
-    work = [
+    work: list[tuple[Strip, tuple]] = [
         (strip, (robust.needing_iteration(start),)) for strip, start in zip(plan.strips, starts, strict=True)
     ]
     typical = over_rows("centre", robust_rows.typical_values, np.vstack, work)
@@ -75,7 +76,7 @@ def _reweight(plan: Plan, design: DesignRows, starts: list[Solution], settings: 
         work = [(plan.strips[number], (states[number].iterate(), own)) for number, own in by_strip.items()]
         return [
             each
-            for part in over_rows("median", robust_rows.tally_sizes, robust_rows.merge_tallies, work)
+            for part in over_rows("median", robust_rows.tally_sizes, selection.merge_tallies, work)
             for each in part
         ]
 

@@ -30,7 +30,8 @@ class Window:
             slice(part.start - start, part.stop - start) for part, start in zip(box, self.origin, strict=True)
         ]
         stored_order = tuple(local[self.axes.index(axis)] for axis in range(len(box)))
-        return np.asarray(self.data[stored_order]).transpose(self.axes)
+        values = np.asarray(self.data[stored_order])
+        return values.transpose(*self.axes, *range(len(box), values.ndim))
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,12 @@ class Source:
         return tuple(self.data.shape[axis] for axis in self.axes)
 
     @property
+    def dtype(self) -> np.dtype:
+        return self.data.dtype
+
+    @property
     def itemsize(self) -> int:
-        return self.data.dtype.itemsize
+        return self.dtype.itemsize
 
     @property
     def streams(self) -> bool:
@@ -88,6 +93,42 @@ class Source:
         stored_spans = [spans[self.axes.index(axis)] for axis in range(len(box))]
         blocks = List(*(TaskRef((self.data.name, *index)) for index in itertools.product(*stored_spans)))
         return Task(None, _window_of_blocks, blocks, tuple(map(len, stored_spans)), self.axes, origin)
+
+
+@dataclass(frozen=True)
+class LayeredSource(Source):
+    """Arrays of one shape that are read together, as a last axis. Cuts follow the first that has chunks."""
+
+    layers: tuple[Source, ...]
+
+    @classmethod
+    def stack(cls, layers: list[Source]) -> "LayeredSource":
+        edges = next((layer.edges for layer in layers if layer.edges), None)
+        return cls(layers[0].data, layers[0].axes, edges, tuple(layers))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(
+            (np.result_type(np.float32, *(layer.dtype for layer in self.layers)), (len(self.layers),))
+        )
+
+    @property
+    def streams(self) -> bool:
+        return all(layer.streams for layer in self.layers)
+
+    def window(self, graph: Graph, box: Box) -> Task:
+        return Task(
+            None, _LayeredWindow, List(*(layer.window(graph, box) for layer in self.layers)), self.dtype.base
+        )
+
+
+@dataclass(frozen=True)
+class _LayeredWindow:
+    windows: list[Window]
+    dtype: np.dtype
+
+    def read(self, box: Box) -> np.ndarray:
+        return np.moveaxis(np.stack([window.read(box) for window in self.windows], dtype=self.dtype), 0, -1)
 
 
 def _window_of_blocks(

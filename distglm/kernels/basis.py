@@ -115,7 +115,7 @@ def triangular_factor(columns: np.ndarray) -> np.ndarray:
 
 
 def merge_factors(factors: list[np.ndarray]) -> np.ndarray:
-    return np.linalg.qr(np.vstack(factors), mode="r")
+    return np.asarray(np.linalg.qr(np.vstack(factors), mode="r"))
 
 
 def _condition(factor: np.ndarray) -> float:
@@ -142,11 +142,20 @@ class Basis:
     noise: float
 
     @classmethod
-    def of(cls, centring: Centring, factor: np.ndarray, orthonormal: bool = True) -> "Basis":
-        """From the triangular factor of B. Unless `orthonormal`, a mild design is only rescaled."""
+    def of(
+        cls,
+        centring: Centring,
+        factor: np.ndarray,
+        orthonormal: bool = True,
+        lengths: np.ndarray | None = None,
+    ) -> "Basis":
+        """From the triangular factor of B. Unless `orthonormal`, a mild design is only rescaled.
+
+        `lengths` are those of X's columns, if more than `centring` has been taken out of them.
+        """
         # Rank is judged before centring, which would magnify the rounding errors of the data.
-        raw = factor + np.outer(factor[:, 0], centring.offsets)
-        lengths = np.linalg.norm(raw, axis=0)
+        if lengths is None:
+            lengths = np.linalg.norm(factor + np.outer(factor[:, 0], centring.offsets), axis=0)
         kept = _independent_columns(factor, lengths)
         dropped = np.setdiff1d(np.arange(len(factor)), kept)
         if kept.size == 0:

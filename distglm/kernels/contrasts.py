@@ -46,13 +46,21 @@ class Contrast:
         np.logical_or.at(lost, roots.null_pattern, np.abs(roots.null @ self.weights.T) > limit)
         return lost[roots.pattern]
 
+    def undetermined(self, solution: Solution) -> np.ndarray:
+        """(n_outcomes, q): `lost`, or resting on a single row or cluster, whose variance a sandwich can't measure."""
+        return np.any(
+            [self.lost(solution.roots[name]) for name in ("cov", "unmeasured") if name in solution.roots], 0
+        )
+
     def standard_errors(self, solution: Solution) -> np.ndarray:
         roots = solution.roots["cov"]
         variances = triangular.variances(roots.table, self.weights)[roots.pattern]
-        return np.where(self.lost(roots), np.nan, np.sqrt(variances * solution["variance"][:, None]))
+        return np.where(
+            self.undetermined(solution), np.nan, np.sqrt(variances * solution["variance"][:, None])
+        )
 
     def status(self, solution: Solution) -> np.ndarray:
-        own = np.where(self.lost(solution.roots["cov"]).any(axis=1), Status.NOT_ESTIMABLE, Status.OK)
+        own = np.where(self.undetermined(solution).any(axis=1), Status.NOT_ESTIMABLE, Status.OK)
         return np.where(testable(solution["status"]), own, solution["status"]).astype(np.int8)
 
     def sums_of_squares(self, solution: Solution) -> np.ndarray:
@@ -65,7 +73,12 @@ class Contrast:
 class Null(Protocol):
     """The null distribution of a contrast's statistic, for the outcomes of one Solution."""
 
-    df: np.ndarray
+    @property
+    def df(self) -> np.ndarray: ...
+
+    @property
+    def factor(self) -> np.ndarray | float:
+        """What the Wald F is multiplied by to follow F on `df`."""
 
     def log_p(self, nominal: np.ndarray) -> np.ndarray:
         """The true log p, from that under t (two-sided) or F on `df`."""
@@ -76,7 +89,10 @@ class Null(Protocol):
 
 @dataclass(frozen=True)
 class ExactNull:
+    """t or F on `df`. Where that is NaN, there is no test."""
+
     df: np.ndarray
+    factor: np.ndarray | float = 1.0
 
     def log_p(self, nominal: np.ndarray) -> np.ndarray:
         return nominal
@@ -85,10 +101,14 @@ class ExactNull:
         return p
 
 
+def _unless_undefined(status: np.ndarray, values: np.ndarray) -> np.ndarray:
+    return np.where((status == Status.OK) & np.isnan(values), np.int8(Status.NOT_ESTIMABLE), status)
+
+
 def t_test(
     solution: Solution, contrast: Contrast, null: Null, alternative: str, level: float
 ) -> dict[str, np.ndarray]:
-    status = contrast.status(solution)
+    status = _unless_undefined(contrast.status(solution), null.df)
     tested = status == Status.OK
     effect = np.where(tested, contrast.effects(solution)[:, 0], np.nan)
     se = np.where(tested, contrast.standard_errors(solution)[:, 0], np.nan)
@@ -112,7 +132,9 @@ def t_test(
 def f_test(solution: Solution, contrast: Contrast, null: Null) -> dict[str, np.ndarray]:
     status = contrast.status(solution)
     variance = np.where(status == Status.OK, solution["variance"], np.nan)
-    stat = contrast.sums_of_squares(solution) / (len(contrast) * variance)
+    stat = contrast.sums_of_squares(solution) * null.factor / (len(contrast) * variance)
+    status = _unless_undefined(status, stat + null.df)
+    stat[status != Status.OK] = np.nan
     log_p = null.log_p(distributions.log_f_tail(stat, len(contrast), null.df))
     return {
         "stat": stat,

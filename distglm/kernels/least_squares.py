@@ -52,8 +52,14 @@ def solve_equations(moments: Moments) -> Equations:
     return Equations(coef, rss, table, sound, np.sqrt(diagonal), np.flatnonzero(doubtful))
 
 
-def conclude(moments: Moments, equations: Equations, factored: Factored | None, noise: float) -> Solution:
-    """`factored` is the QR of the doubtful outcomes, if there are any."""
+def conclude(
+    moments: Moments,
+    equations: Equations,
+    factored: Factored | None,
+    noise: float,
+    absorbed: np.ndarray | int = 0,
+) -> Solution:
+    """`factored` is the QR of the doubtful outcomes, if there are any; `absorbed` counts further parameters."""
     coef, rss, which = equations.coef, equations.rss, equations.doubtful
     rank = coef.shape[1]
     roots = Roots(equations.table, moments.pattern, np.empty((0, rank)), np.empty(0, np.int32))
@@ -61,7 +67,7 @@ def conclude(moments: Moments, equations: Equations, factored: Factored | None, 
         coef[which], rss[which], exact = _solve_factored(factored, equations.lengths, noise)
         roots = _overridden(roots, which, exact, equations.sound)
     own_rank = rank - np.bincount(roots.null_pattern, minlength=len(roots.table))[roots.pattern]
-    return _summarise(moments, coef, rss, roots, own_rank, noise)
+    return _summarise(moments, coef, rss, roots, own_rank + absorbed, noise)
 
 
 @jit
@@ -127,13 +133,20 @@ def _summarise(
     df = np.maximum(n - own_rank, 0)
     with np.errstate(all="ignore"):
         mean, tss, rounding = np.zeros(n.size), squares, (32 * noise) ** 2 * squares
-        if moments.constant:
+        if np.any(moments.constant):
             mass = moments.gram[moments.pattern, 0]
             mean = moments.shift + moments.constant * moments.cross[:, 0] / mass
             tss = squares - moments.cross[:, 0] ** 2 / mass
             rounding = rounding + mass * (_EPSILON * mean / moments.constant) ** 2
         status = np.select(
-            [n == 0, ~np.isfinite(squares), df == 0, squares == 0, rss <= rounding, own_rank < coef.shape[1]],
+            [
+                n == 0,
+                ~np.isfinite(squares),
+                df == 0,
+                squares == 0,
+                rss <= rounding,
+                np.isin(roots.pattern, roots.null_pattern),
+            ],
             [
                 Status.NO_DATA,
                 Status.INFINITE,

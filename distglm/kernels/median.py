@@ -43,9 +43,11 @@ def sample_median(values: np.ndarray, work: np.ndarray) -> float:
 @leaf
 def _split(values: np.ndarray, probe: float) -> tuple[int, float, float]:
     """How many values are at most `probe`, the largest of those, and the smallest of the others."""
-    limit, count, below, above = np.float64(probe).view(np.int64), 0, 0, _LARGEST_BITS
+    limit, count, below, above = int(np.float64(probe).view(np.int64)), 0, 0, _LARGEST_BITS
     for i in range(values.size):
-        bits = np.float64(values[i]).view(np.int64)  # they sort alike, and only integer extremes vectorise
+        bits = int(
+            np.float64(values[i]).view(np.int64)
+        )  # they sort alike, and only integer extremes vectorise
         count += bits <= limit
         below = max(below, bits if bits <= limit else 0)
         above = min(above, _LARGEST_BITS if bits <= limit else bits)

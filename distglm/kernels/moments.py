@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,7 @@ class Moments:
         (n_outcomes, rank)
     constant
         The value of Z's first column in a row of weight 1, or 0 if that column is not constant.
+        It is an array where each outcome has a design of its own.
     """
 
     gram: np.ndarray
@@ -38,7 +40,7 @@ class Moments:
     shift: np.ndarray
     cross: np.ndarray
     squares: np.ndarray
-    constant: float
+    constant: Any
 
 
 def numeric(y: np.ndarray) -> np.ndarray:

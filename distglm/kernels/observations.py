@@ -17,5 +17,5 @@ def fitted(rows: Rows, y: np.ndarray, solution: Solution) -> np.ndarray:
     return np.where(np.isnan(y), np.nan, values)
 
 
-def given_weights(rows: Rows, y: np.ndarray, solution: Solution) -> np.ndarray:
+def weights(rows: Rows, y: np.ndarray, solution: Solution) -> np.ndarray:
     return np.where(np.isnan(y) | (rows.scale[:, None] == 0), np.nan, rows.scale[:, None] ** 2)

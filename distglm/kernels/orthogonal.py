@@ -1,6 +1,6 @@
 """Least squares by QR of the observed rows, for the few outcomes whose moments are not accurate enough."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,15 +19,22 @@ class Factored:
     rss: np.ndarray
 
 
-def factor(rows: Rows, y: np.ndarray, shift: np.ndarray) -> Factored:
+def factor(
+    rows: Rows,
+    y: np.ndarray,
+    shift: np.ndarray,
+    own_design: Callable[[Rows, np.ndarray], np.ndarray] | None = None,
+) -> Factored:
+    """`own_design` gives Z for a set of observed rows, where that is more than picking them."""
     used = rows.scale > 0
-    y = (y.T[:, used] - shift[:, None]) * rows.scale[used]
-    z, missing = rows.by_row[used], np.isnan(y)
-    gaps, pattern = distinct(bit_words(missing))
-    out = _empty(len(gaps), pattern, len(rows.z))
+    y = (y.T - shift[:, None]) * np.where(used, rows.scale, np.nan)
+    missing = np.isnan(y)
+    gaps, pattern = distinct(bit_words(missing & used))
+    out = empty(len(gaps), pattern, len(rows.z))
     for number, members in members_by_pattern(pattern):
         observed = ~missing[members[0]]
-        _fill(out, number, members, z[observed], y[members][:, observed])
+        z = rows.by_row if own_design is None else own_design(rows, observed)
+        fill(out, number, members, z[observed], y[members][:, observed])
     return out
 
 
@@ -35,11 +42,11 @@ def merge(parts: list[Factored]) -> Factored:
     if len(parts) == 1:
         return parts[0]
     combinations, pattern = distinct(np.stack([part.pattern for part in parts], axis=1))
-    out = _empty(len(combinations), pattern, parts[0].rotated.shape[1])
+    out = empty(len(combinations), pattern, parts[0].rotated.shape[1])
     rotated = np.hstack([part.rotated for part in parts])
     for number, members in members_by_pattern(pattern):
         stacked = np.vstack([part.triangle[k] for part, k in zip(parts, combinations[number], strict=True)])
-        _fill(out, number, members, stacked, rotated[members])
+        fill(out, number, members, stacked, rotated[members])
     out.rss[:] += sum(part.rss for part in parts)
     return out
 
@@ -52,12 +59,12 @@ def members_by_pattern(pattern: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
             yield pattern[members[0]], members
 
 
-def _empty(n_patterns: int, pattern: np.ndarray, rank: int) -> Factored:
+def empty(n_patterns: int, pattern: np.ndarray, rank: int) -> Factored:
     size = pattern.size
     return Factored(np.zeros((n_patterns, rank, rank)), pattern, np.zeros((size, rank)), np.zeros(size))
 
 
-def _fill(out: Factored, number: int, members: np.ndarray, z: np.ndarray, y: np.ndarray) -> None:
+def fill(out: Factored, number: int, members: np.ndarray, z: np.ndarray, y: np.ndarray) -> None:
     q, triangle = np.linalg.qr(z)
     rotated = y @ q
     out.triangle[number, : len(triangle)] = triangle

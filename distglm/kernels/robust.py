@@ -119,7 +119,13 @@ def reweight(rows: Rows, y: np.ndarray, start: Solution, robust: Robust) -> tupl
             bool(robust.leverage),
             float(robust.tol),
             int(robust.max_iter),
-            *vars(estimates).values(),
+            estimates.coef,
+            estimates.shift,
+            estimates.table,
+            estimates.scale,
+            estimates.sums,
+            estimates.iterations,
+            estimates.converged,
             weight_sums,
         )
     return conclude(start, estimates, robust, rows.centred), weight_sums

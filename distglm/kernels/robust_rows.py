@@ -47,10 +47,6 @@ def tally_sizes(rows: Rows, y: np.ndarray, iterate: Iterate, queries: list[Query
     return [Tally.of(sizes[k], bounds) for k, bounds in queries]
 
 
-def merge_tallies(parts: list[list[Tally]]) -> list[Tally]:
-    return [Tally.merge(list(same)) for same in zip(*parts, strict=True)]
-
-
 def weighted_sums(rows: Rows, y: np.ndarray, iterate: Iterate) -> np.ndarray:
     """For each outcome: the packed Gram matrix, the gradient and the sums of `irls.add_sums`, side by side."""
     (size, rank), packed, settings = iterate.coef.shape, iterate.roots.shape[1], iterate.settings

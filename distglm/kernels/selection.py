@@ -53,6 +53,11 @@ class Tally:
         return Tally(sum(part.below for part in parts), histogram, inside)
 
 
+def merge_tallies(parts: list[list[Tally]]) -> list[Tally]:
+    """Each part has a Tally for each query."""
+    return [Tally.merge(list(same)) for same in zip(*parts, strict=True)]
+
+
 def _width(bounds: tuple[int, int]) -> int:
     return (bounds[1] - bounds[0]) // _BINS + 1
 

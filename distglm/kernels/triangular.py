@@ -25,7 +25,7 @@ def unpack_symmetric(packed: np.ndarray) -> np.ndarray:
 
 def lower_root(factors: np.ndarray) -> np.ndarray:
     """Packed lower-triangular K with K'K = F'F, for (..., k, size) factors F with k >= size."""
-    return pack(np.linalg.qr(factors[..., ::-1], mode="r")[..., ::-1, ::-1])
+    return pack(np.flip(np.linalg.qr(factors[..., ::-1], mode="r"), (-2, -1)))
 
 
 @inline
@@ -118,6 +118,14 @@ def variances(roots: np.ndarray, contrast: np.ndarray) -> np.ndarray:
     return out
 
 
+@leaf
+def _smallest_pivot_share(matrix: np.ndarray, root: np.ndarray, size: int) -> float:
+    smallest = 1.0
+    for i in range(size):
+        smallest = min(smallest, 1 / (row(root, i)[i] ** 2 * row(matrix, i)[i]))
+    return smallest
+
+
 @jit
 def quadratic_forms(matrices: np.ndarray, which: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     """v' M^-1 v for each vector and its matrix `matrices[which]`; NaN where that is singular."""
@@ -128,7 +136,7 @@ def quadratic_forms(matrices: np.ndarray, which: np.ndarray, vectors: np.ndarray
         for i in range(size):
             for k in range(i + 1):
                 row(packed, i)[k] = matrices[j, i, k]
-        if not inverse_root(packed, roots[j], work):
+        if not inverse_root(packed, roots[j], work) or _smallest_pivot_share(packed, roots[j], size) < 1e-13:
             roots[j] = np.nan
     out = np.empty(len(vectors))
     for j in range(len(vectors)):

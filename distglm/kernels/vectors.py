@@ -7,11 +7,13 @@ import operator
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils, codegen, config
-from numba.extending import intrinsic, models, overload, register_model
+from numba import extending, types
+from numba.core import cgutils, codegen
+from numba.extending import models, overload, register_model
 
-_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+intrinsic: Any = extending.intrinsic  # callers omit the first argument, which its annotations miss
+
+_FEATURES = codegen.get_host_cpu_features()
 LANES = 8 if "+avx512f" in _FEATURES else 4 if "+avx" in _FEATURES else 2
 _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 

@@ -1,6 +1,7 @@
 """`dg.correct`: multiple-comparison corrections over labelled families."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import dask.array
 import numpy as np
@@ -76,9 +77,7 @@ def correct(
     )
 
 
-def _each_family(
-    p: np.ndarray | dask.array.Array, n_apart: int, method: str, alpha: float
-) -> np.ndarray | dask.array.Array:
+def _each_family(p: Any, n_apart: int, method: str, alpha: float) -> np.ndarray | dask.array.Array:
     """The first `n_apart` axes tell the families apart."""
     lazy, small = isinstance(p, dask.array.Array), np.prod(p.shape[n_apart:]) <= block_size()
     if lazy and small:

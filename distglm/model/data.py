@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,14 +12,14 @@ import xarray as xr
 from zarr.abc.store import Store
 
 from distglm.engine.design_rows import Table, fits_in_memory
-from distglm.engine.source import Source
+from distglm.engine.source import LayeredSource, Source
 from distglm.errors import DistGLMError, listing, unknown
-from distglm.model.expressions import Expression
+from distglm.model.expressions import Expression, checked, syntax_tree
 from distglm.model.formula import Formula
 from distglm.model.grid import Grid
 from distglm.storage import reading
 
-Data = xr.Dataset | xr.DataArray | pd.DataFrame | str | os.PathLike | Store
+Data: TypeAlias = xr.Dataset | xr.DataArray | pd.DataFrame | str | os.PathLike | Store
 
 
 class Variables:
@@ -149,10 +149,42 @@ class ModelData:
         }
 
 
-def bind(formula: Formula, variables: Variables, dim: str | None, weights: str | None) -> ModelData:
-    columns = {
-        name: _plain(name, variables[name]) for name in (*formula.variables, *([weights] if weights else []))
-    }
+def with_varying(formula: Formula, variables: Variables, weights: str | None) -> tuple[Formula, str | None]:
+    """Mark the predictors and weights that differ by outcome. Returns the weights too if they don't."""
+
+    def varies(expression: Expression) -> bool:
+        return any(variables[name].ndim > 1 for name in expression.variables)
+
+    if variables.frame is not None:
+        return formula, weights
+    varying = tuple(name for name, each in formula.predictors.items() if varies(each.expression))
+    for name in varying:
+        predictor = formula.predictors[name]
+        if predictor.coding or any(node.kind == "learned" for node in predictor.expression.walk()):
+            raise DistGLMError(
+                f"{name} differs by outcome, so it can't be a factor, centred or a spline in the formula."
+            )
+    for term in formula.terms:
+        if len(both := [name for name in term if name in varying]) > 1:
+            raise DistGLMError(f"{listing(both)} differ by outcome; write their product as I(a * b).")
+    if weights is not None and varies(_weights(weights, variables)):
+        return replace(formula, varying=varying, varying_weights=weights), None
+    return replace(formula, varying=varying), weights
+
+
+def bind(
+    formula: Formula, variables: Variables, dim: str | None, weights: str | None, cluster: str | None = None
+) -> ModelData:
+    names = [*formula.variables, *filter(None, (formula.absorbed, cluster))]
+    columns = {name: _plain(name, variables[name]) for name in names}
+    layers = [formula.predictors[name].expression for name in formula.varying]
+    used = [*formula.outcomes.values(), *layers]
+    if text := weights or formula.varying_weights:
+        used.append(_weights(text, variables))
+        if weights:
+            columns[weights] = _numbers(used[-1], variables, "weights")
+        else:
+            layers.append(used[-1])
     outcome = _outcome(formula, variables)
     dim = _observation_dim(outcome, columns, variables, dim)
     for name, size in outcome.sizes.items():
@@ -160,12 +192,14 @@ def bind(formula: Formula, variables: Variables, dim: str | None, weights: str |
             raise DistGLMError(
                 f"There are no {'rows' if name == dim else 'outcomes'}: the dimension {name!r} is empty."
             )
+    source = Source.of(outcome.data, outcome.dims.index(dim))
+    if layers:
+        source = LayeredSource.stack([source, *(_layer(each, variables, outcome, dim) for each in layers)])
     table = Table({name: Source.of(column.data) for name, column in columns.items()}, outcome.sizes[dim])
-    used = [*columns, *(name for each in formula.outcomes.values() for name in each.variables)]
-    stored = variables.dataset.variables
+    stored, names = variables.dataset.variables, names + [name for each in used for name in each.variables]
     absent = {
         name: count
-        for name in used
+        for name in names
         if name in stored and (count := stored[name].encoding.get("absent_chunks"))
     }
     extra = {"outcome": list(formula.outcomes)} if len(formula.outcomes) > 1 else {}
@@ -173,7 +207,7 @@ def bind(formula: Formula, variables: Variables, dim: str | None, weights: str |
         variables,
         dim,
         tuple(map(str, outcome.dims)),
-        Source.of(outcome.data, outcome.dims.index(dim)),
+        source,
         table.loaded() if fits_in_memory(table.n_obs, len(columns)) else table,
         {name: list(column.attrs["levels"]) for name, column in columns.items() if "levels" in column.attrs},
         Grid.of(variables.dataset, outcome, dim, extra),
@@ -181,29 +215,54 @@ def bind(formula: Formula, variables: Variables, dim: str | None, weights: str |
     )
 
 
-def _outcome(formula: Formula, variables: Variables) -> xr.Variable:
-    outcomes = []
-    for text, expression in formula.outcomes.items():
-        inputs = {name: _plain(name, variables[name]) for name in expression.variables}
-        for name, each in inputs.items():
-            if each.dtype.kind in "OU":
-                found = pd.Series(
-                    each[(slice(10_000), *(slice(1),) * (each.ndim - 1))].values.ravel()
-                ).dropna()
-                text_only = found[pd.to_numeric(found, errors="coerce").isna()]
-                examples = listing((text_only if len(text_only) else found).unique(), 3)
-                raise DistGLMError(
-                    f"The outcome {name!r} must hold numbers, but it holds text such as {examples}."
-                )
-            if name in formula.predictors and text == name:
-                raise DistGLMError(f"{name!r} is both the outcome and a predictor.")
-        if expression.kind == "variable":
-            outcomes.append(inputs[expression.name])
-        else:
-            transform = partial(_transformed, expression, tuple(inputs))
-            outcomes.append(
-                xr.apply_ufunc(transform, *inputs.values(), dask="parallelized", output_dtypes=[float])
+def _weights(text: str, variables: Variables) -> Expression:
+    expression = (
+        Expression("variable", text) if text in variables else checked(syntax_tree(text.replace("^", "**")))
+    )
+    if not expression.variables or any(node.kind == "learned" for node in expression.walk()):
+        raise DistGLMError(
+            f"The weights {text!r} must be a variable, or arithmetic on variables such as 1 / variance."
+        )
+    return expression
+
+
+def _layer(expression: Expression, variables: Variables, outcome: xr.Variable, dim: str) -> Source:
+    values = _numbers(expression, variables, "variable")
+    if dim not in values.dims or not set(values.dims) <= set(outcome.dims):
+        raise DistGLMError(
+            f"{listing(expression.variables)} must have one value for each observation, or the outcome's "
+            f"dimensions {outcome.dims}, but has {values.dims}."
+        )
+    if set(values.dims) != set(outcome.dims):
+        values = values.set_dims(outcome.sizes)
+    source = Source.of(values.data)
+    axes = tuple(
+        values.dims.index(name) for name in (dim, *(other for other in outcome.dims if other != dim))
+    )
+    return replace(source, axes=axes, edges=source.edges and tuple(source.edges[axis] for axis in axes))
+
+
+def _numbers(expression: Expression, variables: Variables, role: str) -> xr.Variable:
+    """An expression without learning transforms, evaluated lazily."""
+    inputs = {name: _plain(name, variables[name]) for name in expression.variables}
+    for name, each in inputs.items():
+        if each.dtype.kind in "OU":
+            found = pd.Series(each[(slice(10_000), *(slice(1),) * (each.ndim - 1))].values.ravel()).dropna()
+            text_only = found[pd.to_numeric(found, errors="coerce").isna()]
+            examples = listing((text_only if len(text_only) else found).unique(), 3)
+            raise DistGLMError(
+                f"The {role} {name!r} must hold numbers, but it holds text such as {examples}."
             )
+    if expression.kind == "variable":
+        return inputs[expression.name]
+    transform = partial(_transformed, expression, tuple(inputs))
+    return xr.apply_ufunc(transform, *inputs.values(), dask="parallelized", output_dtypes=[float])
+
+
+def _outcome(formula: Formula, variables: Variables) -> xr.Variable:
+    if both := set(formula.outcomes) & set(formula.predictors):
+        raise DistGLMError(f"{listing(both)} is both the outcome and a predictor.")
+    outcomes = [_numbers(expression, variables, "outcome") for expression in formula.outcomes.values()]
     if len(outcomes) == 1:
         return outcomes[0]
     if any(set(each.dims) != set(outcomes[0].dims) or "outcome" in each.dims for each in outcomes):
@@ -238,7 +297,7 @@ def _observation_dim(
         raise DistGLMError(
             f"The predictors must all lie along {repr(dim) if dim else 'one dimension'}; found {found}."
         )
-    subject_id = variables.dataset.attrs.get("subject_id")
+    subject_id = variables.dataset.attrs.get("subject_id", "")
     if not candidates and (outcome.ndim == 1 or variables.frame is not None):
         candidates = {outcome.dims[0]}
     if not candidates and subject_id in variables:

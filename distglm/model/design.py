@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, reduce
 from typing import Any
 
@@ -87,12 +87,19 @@ class Design:
     def of(
         cls, formula: Formula, weights: str | None, levels: Mapping[str, tuple], states: Mapping[str, Any]
     ) -> "Design":
+        if formula.absorbed:  # it spans the constant, so factors are coded as if beside an intercept
+            return cls(
+                formula, weights, levels, states, _products(((), *formula.terms), frozenset(levels))[1:]
+            )
         return cls(formula, weights, levels, states, _products(formula.terms, frozenset(levels)))
 
     def to_json(self) -> dict[str, Any]:
         return {
             "formula": self.formula.text,
             "variables": self.formula.variables,
+            "varying": self.formula.varying,
+            "varying_weights": self.formula.varying_weights,
+            "absorbed": self.formula.absorbed,
             "weights": self.weights,
             "levels": self.levels,
             "states": self.states,
@@ -104,8 +111,13 @@ class Design:
     def from_json(cls, record: Mapping[str, Any]) -> "Design":
         levels = {name: tuple(values) for name, values in record["levels"].items()}
         products = tuple(tuple(tuple(map(tuple, product)) for product in term) for term in record["products"])
+        formula = parse(record["formula"], record["variables"])
+        formula = replace(
+            formula, varying=tuple(record["varying"]), varying_weights=record["varying_weights"]
+        )
+        formula = formula.absorbing(record["absorbed"]) if record["absorbed"] else formula
         return cls(
-            parse(record["formula"], record["variables"]),
+            formula,
             record["weights"],
             levels,
             record["states"],
@@ -145,9 +157,19 @@ class Design:
         """Marks columns that add up to 1: the intercept, or else a full set of indicators."""
         marks = np.zeros(self.n_columns)
         for product, columns in self.spans.items():
-            if all(name in self.levels and not reduced for name, reduced in product):
+            if not self.formula.absorbed and all(
+                name in self.levels and not reduced for name, reduced in product
+            ):
                 marks[columns] = 1
                 break
+        return marks
+
+    @cached_property
+    def layers(self) -> np.ndarray:
+        """For each column, the varying predictor that multiplies it, counted from 1; else 0."""
+        marks, varying = np.zeros(self.n_columns, np.intp), self.formula.varying
+        for product, columns in self.spans.items():
+            marks[columns] = sum(varying.index(name) + 1 for name, _ in product if name in varying)
         return marks
 
     def coding(self, name: str, reduced: bool) -> np.ndarray:
@@ -186,7 +208,7 @@ class Design:
 
     def build(self, columns: Columns, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
         """X' (n_columns, n_rows) and the root of each row's weight; both are 0 in rows that are not used."""
-        if self.weights is None and not self.levels and self._only_variables:
+        if self.weights is None and self._plain_variables == set(columns):
             with suppress(DistGLMError):  # most blocks are complete, and a gap shows in the product
                 return self.matrix(columns, n_rows), np.ones(n_rows)
         used, keep = RowFilter(self.weights).select(columns)
@@ -199,16 +221,17 @@ class Design:
         return all_x, all_scale
 
     @cached_property
-    def _only_variables(self) -> bool:
-        """Whether every predictor is a plain variable, so that its gaps reach the design."""
-        return all(each.expression.kind == "variable" for each in self.formula.predictors.values())
+    def _plain_variables(self) -> set[str] | None:
+        """The variables, if every predictor is a plain number, so that its gaps reach the design."""
+        plain = all(each.expression.kind == "variable" for each in self.formula.shared.values())
+        return set(self.formula.variables) if plain and not self.levels else None
 
     def matrix(self, columns: Columns, n_rows: int) -> np.ndarray:
         """X' for rows in which nothing is missing."""
         values = {
-            name: each.expression.evaluate(columns, self.states)
-            for name, each in self.formula.predictors.items()
+            name: each.expression.evaluate(columns, self.states) for name, each in self.formula.shared.items()
         }
+        values |= dict.fromkeys(self.formula.varying, np.ones(n_rows))
         codes = {name: self._codes(name, values[name]) for name in self.levels}
         x = np.empty((self.n_columns, n_rows))
         with np.errstate(all="ignore"):

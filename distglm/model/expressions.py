@@ -126,7 +126,8 @@ def checked(node: ast.expr) -> Expression:
         case ast.Call(function) if name := dotted_name(function):
             return _checked_call(name.removeprefix("np."), node)
     raise DistGLMError(
-        f"A formula can't contain {ast.unparse(node)}; only arithmetic, comparisons and the documented transforms are allowed."
+        f"A formula can't contain {ast.unparse(node)}; "
+        "only arithmetic, comparisons and the documented transforms are allowed."
     )
 
 

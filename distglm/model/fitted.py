@@ -98,18 +98,18 @@ class Fit:
     @property
     def residuals(self) -> xr.DataArray:
         """Lazy, unweighted residuals, shaped like the outcome."""
-        return self.per_observation("residuals", observations.residuals)
+        return self.per_observation("residuals", self._observations.residuals)
 
     @property
     def fitted(self) -> xr.DataArray:
         """Lazy fitted values, shaped like the outcome; NaN where it is missing."""
-        return self.per_observation("fitted", observations.fitted)
+        return self.per_observation("fitted", self._observations.fitted)
 
     @property
     def weights(self) -> xr.DataArray:
         """Lazy weights, shaped like the outcome: a robust fit's own, from 0 to 1, or else those given."""
         if self.specification.robust is None:
-            return self.per_observation("weights", observations.given_weights)
+            return self.per_observation("weights", self._observations.weights)
         return self.per_observation("weights", robust.weights, self.specification.robust)
 
     @property
@@ -140,6 +140,10 @@ class Fit:
         For one degree of freedom, a t test: ``effect se ci_low ci_high stat df p mlog10p z status``, where
         `effect` is the left side minus the right. Else an F test: ``stat df_num df p mlog10p z status``.
         """
+        if isinstance(h, str) and h in (name := self.specification.design.formula.absorbed, f"C({name})"):
+            raise DistGLMError(
+                f"{name!r} was absorbed, so it has no coefficients. To test it, fit with absorb=False."
+            )
         hypothesis = resolve(h, self.specification.design, self.specification.basis)
         return inference.test(self, hypothesis, alternative, level)
 
@@ -170,7 +174,8 @@ class Fit:
             f"{dim}: {size}"
             for dim, size in zip(specification.grid.dims, specification.grid.shape, strict=True)
         )
-        return f"<distglm.Fit {self.formula!r}: {specification.estimator}, {specification.rows.used} rows, {sizes or 'one outcome'}>"
+        size = f"{specification.rows.used} rows, {sizes or 'one outcome'}"
+        return f"<distglm.Fit {self.formula!r}: {specification.estimator}, {size}>"
 
     def _repr_html_(self) -> str:
         # Looked up when a notebook asks, since presentation is a layer above this one.
@@ -200,6 +205,10 @@ class Fit:
         """`kernel(rows, y, solution, *args)` as a lazy array shaped like the outcome."""
         data, problem = self.origin.data(self.specification, self.summaries)
         return data.like_outcome(per_observation(name, problem, self.summaries, kernel, *args), name)
+
+    @property
+    def _observations(self) -> Any:
+        return self.origin.data(self.specification, self.summaries)[1].own or observations
 
     @property
     def _terms(self) -> dict[str, list[str]]:

@@ -3,26 +3,25 @@
 import warnings
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import xarray as xr
 
-from distglm.engine.design_rows import design_rows
 from distglm.engine.least_squares import fit_least_squares
-from distglm.engine.passes import Problem
 from distglm.engine.robust import calibration_rows, fit_robust
+from distglm.engine.sandwich import fit_sandwich
+from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError, DistGLMWarning, listing, unknown
+from distglm.kernels.absorption import Absorption
 from distglm.kernels.robust import Robust
+from distglm.kernels.sandwich import CLUSTERED, UNCLUSTERED, Sandwich
 from distglm.kernels.solution import Solution
-from distglm.model.data import Data, ModelData, Variables, bind
-from distglm.model.design import Design, RowFilter
+from distglm.model import grouping
+from distglm.model.data import Data, Variables, bind, with_varying
 from distglm.model.fitted import Fit
 from distglm.model.formula import parse
 from distglm.model.origin import Origin
-from distglm.model.specification import Specification
+from distglm.model.problem import make_problem
+from distglm.model.specification import FEATURES, Specification
 from distglm.model.survey import RowCounts, count_rows, learn_design
-
-_SUBJECT_DIMENSIONS = ("subject", "subject_id", "participant", "participant_id")
 
 
 def fit(
@@ -34,6 +33,9 @@ def fit(
     weights: str | None = None,
     robust: str | Robust | None = None,
     errors: str | None = None,
+    vcov: str | None = None,
+    cluster: str | None = None,
+    absorb: str | bool | None = None,
 ) -> Fit:
     """Fit one linear model to every outcome.
 
@@ -42,7 +44,7 @@ def fit(
     Parameters
     ----------
     formula
-        Such as ``"gm ~ age + sex + site"``.
+        Such as ``"gm ~ age + sex + site"``. A predictor that is shaped like the outcome differs by outcome.
     data
         A Dataset, a DataFrame, or the path or URL of a Zarr store. The outcome has the observation
         dimension and any others. NaN in an outcome drops that observation for that outcome alone.
@@ -51,19 +53,29 @@ def fit(
     mask
         The outcomes to fit: a variable's name or a boolean DataArray.
     weights
-        The name of a variable of inverse variances, one for each observation.
+        Inverse variances: a variable's name, or an expression such as ``"1 / variance"``. They are one for
+        each observation, or shaped like the outcome.
     robust
         ``"bisquare"``, ``"huber"`` or a `Robust`.
     errors
         ``"independent"`` confirms that rows with the same subject id are to be taken as independent.
+    vcov
+        Sandwich errors: ``"HC0"`` to ``"HC3"``; with `cluster`, ``"CR1"`` or ``"CR2"`` (the default).
+    cluster
+        The name of a variable within whose groups the errors may be dependent.
+    absorb
+        The name of a factor to adjust for without estimating its levels. By default a factor of the formula
+        with over 500 levels is absorbed; False prevents that.
 
     Examples
     --------
+    >>> import pandas as pd
     >>> data = pd.DataFrame({"x": [0, 1, 2, 3], "y": [1.1, 2.9, 5.1, 6.9]})
     >>> float(fit("y ~ x", data).test("x").effect.round(2))
     1.96
     """
-    return Model(formula, data, dim=dim, mask=mask, weights=weights, robust=robust, errors=errors).fit()
+    options = {"dim": dim, "mask": mask, "weights": weights, "robust": robust, "errors": errors}
+    return Model(formula, data, **options, vcov=vcov, cluster=cluster, absorb=absorb).fit()  # type: ignore[arg-type]
 
 
 class Model:
@@ -79,84 +91,114 @@ class Model:
         weights: str | None = None,
         robust: str | Robust | None = None,
         errors: str | None = None,
+        vcov: str | None = None,
+        cluster: str | None = None,
+        absorb: str | bool | None = None,
     ) -> None:
-        if not isinstance(weights, str | None):
-            raise DistGLMError(f"weights must be the name of a variable, not a {type(weights).__name__}.")
+        for option, value in {"weights": weights, "cluster": cluster, "absorb": absorb or None}.items():
+            if not isinstance(value, str | None):
+                raise DistGLMError(f"{option} must be the name of a variable, not a {type(value).__name__}.")
         if errors not in (None, "independent"):
             raise unknown("error model", errors, ["independent"])
         self.robust = robust if isinstance(robust, Robust | None) else Robust(str(robust))
+        self.vcov, self.cluster = _checked_vcov(vcov, cluster), cluster
+
         variables = Variables(data)
-        parsed = parse(formula, [name for name in variables.one_dimensional() if name != weights])
-        self.data = bind(parsed, variables, dim, weights)
+        parsed = parse(
+            formula, [name for name in variables.one_dimensional() if name not in (weights, cluster, absorb)]
+        )
+        parsed, weights = with_varying(parsed, variables, weights)
+        if absorb is None and not (robust or parsed.has_layers):
+            absorb = grouping.worth_absorbing(parsed, variables)
+        parsed = parsed.absorbing(absorb) if isinstance(absorb, str) else parsed
+        _refuse_combinations(
+            robust=self.robust, sandwich=self.vcov, varying=parsed.has_layers, absorbed=parsed.absorbed
+        )
+        self.data = bind(parsed, variables, dim, weights, cluster)
         if isinstance(mask, str):
             variables[mask]  # refuses an unknown name
             mask = variables.dataset.get(mask)
         inside = None if mask is None else self.data.grid.mask(mask)
-        # With few outcomes the fit costs no more than a check, and makes the same refusals.
-        thorough = self.data.grid.size > 8 or self.data.table.n_obs < 100_000 or robust is not None
-        self.design, self._rows = learn_design(parsed, self.data.table, weights, self.data.declared, thorough)
-        if errors is None:
-            _refuse_repeated_ids(self.data, self.design)
-        self.problem = Problem(
-            self.data.outcome, inside, design_rows(self.data.table, self.design.build, self.design.constant)
+
+        # With few outcomes a plain fit costs no more than a check, and makes the same refusals.
+        thorough = (
+            self.data.grid.size > 8 or self.data.table.n_obs < 100_000 or bool(robust or self.vcov or absorb)
         )
+        self.design, self._rows = learn_design(parsed, self.data.table, weights, self.data.declared, thorough)
+        self.problem = make_problem(self.data, self.design, inside, cluster)
         self.basis = self.problem.design.basis
         if self.basis.rank == 0:
             count_rows(self.data.table, weights)
-            raise DistGLMError(f"Every column of the design is zero: {listing(self.design.names)}.")
+            beside = f" beside the absorbed {parsed.absorbed!r}" if parsed.absorbed else ""
+            raise DistGLMError(f"No column of the design varies{beside}: {listing(self.design.names)}.")
+        if errors is None:
+            grouping.refuse_repeated_ids(self.data, self.design, cluster)
+        if cluster is not None:
+            grouping.check_clusters(self.data, self.design, cluster, self.vcov)
 
     def fit(self) -> Fit:
-        data, extras = self.data, {}
+        data = self.data
         for name, count in data.absent_chunks.items():
-            warnings.warn(
-                f"{count} chunks of {name!r} are absent from the store and read as its fill value.",
-                DistGLMWarning,
-                stacklevel=3,
-            )
-        if self.robust is None:
-            summaries = fit_least_squares(self.problem)
-        else:
-            assert self._rows is not None
-            summaries, mean_weight = fit_robust(self.problem, self.robust)
-            extras["calibration_rows"] = xr.DataArray(
-                calibration_rows(self.problem, summaries, self._rows.used), dims=("sampled_row", "basis")
-            )
-            if mean_weight is not None:
-                extras["mean_weight"] = xr.DataArray(
-                    mean_weight, data.observation_coords(), data.dim
-                ).compute()
+            message = f"{count} chunks of {name!r} are absent from the store and read as its fill value."
+            warnings.warn(message, DistGLMWarning, stacklevel=3)
+        estimate = self._robust if self.robust else self._sandwich if self.vcov else self._least_squares
+        summaries, extras = estimate()
         rows, total = self._rows, data.table.n_obs
         if rows is None:
             complete = max(summaries.map("counting rows", _most_rows)) == total
             rows = RowCounts(total, total, {}) if complete else count_rows(data.table, self.design.weights)
         specification = Specification(
-            self.design, self.basis, data.grid, data.dim, rows, self.robust, data.absent_chunks
+            self.design,
+            self.basis,
+            data.grid,
+            data.dim,
+            rows,
+            self.robust,
+            data.absent_chunks,
+            self.vcov,
+            self.cluster,
         )
         return Fit(specification, summaries, extras, Origin.of(data, self.problem))
+
+    def _least_squares(self) -> tuple[Summaries, dict[str, xr.DataArray]]:
+        return fit_least_squares(self.problem), {}
+
+    def _robust(self) -> tuple[Summaries, dict[str, xr.DataArray]]:
+        assert self.robust is not None and self._rows is not None
+        summaries, mean_weight = fit_robust(self.problem, self.robust)
+        sampled = calibration_rows(self.problem, summaries, self._rows.used)
+        extras = {"calibration_rows": xr.DataArray(sampled, dims=("sampled_row", "basis"))}
+        if mean_weight is not None:
+            extras["mean_weight"] = xr.DataArray(
+                mean_weight, self.data.observation_coords(), self.data.dim
+            ).compute()
+        return summaries, extras
+
+    def _sandwich(self) -> tuple[Summaries, dict[str, xr.DataArray]]:
+        own, design = self.problem.own, self.problem.design
+        clusters = None if self.cluster is None else grouping.codes(self.data.table, self.cluster)
+        sandwich = Sandwich(str(self.vcov), clusters, own if isinstance(own, Absorption) else None)
+        extras = grouping.cluster_extras(sandwich, design) if self.vcov == "CR2" else {}
+        return fit_sandwich(self.problem, sandwich), extras
+
+
+def _checked_vcov(vcov: str | None, cluster: str | None) -> str | None:
+    if vcov is None:
+        return None if cluster is None else "CR2"
+    if vcov not in (*UNCLUSTERED, *CLUSTERED):
+        raise unknown("vcov", vcov, [*UNCLUSTERED, *CLUSTERED])
+    if (vcov in CLUSTERED) != (cluster is not None):
+        raise DistGLMError(
+            f"vcov={vcov!r} doesn't go with cluster={cluster!r}: CR1 and CR2 need a cluster, and HC takes none."
+        )
+    return vcov
+
+
+def _refuse_combinations(**features: object) -> None:
+    present = [name for name, value in features.items() if value]
+    if len(present) > 1 and present != ["sandwich", "absorbed"]:
+        raise DistGLMError(f"A fit can't combine {' and '.join(FEATURES[name] for name in present)}.")
 
 
 def _most_rows(solution: Solution) -> int:
     return int(solution["n"].max())
-
-
-def _refuse_repeated_ids(data: ModelData, design: Design) -> None:
-    """Repeated measures taken as independent give p-values that are far too small."""
-    variables = data.variables
-    name = variables.dataset.attrs.get("subject_id", data.dim if data.dim in _SUBJECT_DIMENSIONS else None)
-    modelled = {
-        variable
-        for factor in design.levels
-        for variable in design.formula.predictors[factor].expression.variables
-    }
-    if name not in variables or name in modelled or variables[name].dims != (data.dim,):
-        return
-    ids = pd.Series(np.asarray(variables[name].values))
-    if ids.is_unique:
-        return
-    if (keep := RowFilter(design.weights).select(data.table.head(data.table.n_obs))[1]) is not None:
-        ids = ids[keep]
-    if len(repeated := ids[ids.duplicated()].dropna().unique()):
-        raise DistGLMError(
-            f"The id {name!r} repeats ({listing(repeated, 3)}), but nothing in the model accounts for repeated measures. "
-            f"Add C({name}) to the formula, keep one row for each, or pass errors='independent' (--errors independent)."
-        )

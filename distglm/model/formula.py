@@ -3,18 +3,36 @@
 import ast
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import formulaic
 import formulaic.errors
+import numpy as np
 from formulaic.parser import DefaultFormulaParser
 from formulaic.transforms import contrasts
 
 from distglm.errors import DistGLMError, unknown
 from distglm.model.expressions import Expression, checked, dotted_name, literal, syntax_tree
 
+
+class _Indicators(contrasts.Contrasts):
+    """The overparameterised coding: a column for every level, whatever else is in the model."""
+
+    INTERFACE_EXPLICIT_OVERRIDES = False
+
+    def _get_coding_matrix(self, levels: Any, reduced_rank: bool = True, sparse: bool = False) -> np.ndarray:
+        return np.eye(len(levels))
+
+    def get_coding_column_names(self, levels: Any, reduced_rank: bool = True) -> Any:
+        return levels
+
+    def get_coefficient_row_names(self, levels: Any, reduced_rank: bool = True) -> Any:
+        return levels
+
+
 _CODINGS = {
+    "indicator": _Indicators,
     "treatment": contrasts.TreatmentContrasts,
     "sum": contrasts.SumContrasts,
     "poly": contrasts.PolyContrasts,
@@ -37,19 +55,48 @@ class Predictor:
 
 @dataclass(frozen=True)
 class Formula:
-    """Each term is a tuple of predictors' names; the intercept is the empty one."""
+    """Each term is a tuple of predictors' names; the intercept is the empty one.
+
+    Attributes
+    ----------
+    varying, varying_weights
+        The predictors, and the weights, that differ by outcome.
+    absorbed
+        A variable whose levels are adjusted for. It has no term, and then neither has the intercept.
+    """
 
     text: str
     outcomes: dict[str, Expression]
     predictors: dict[str, Predictor]
     terms: tuple[tuple[str, ...], ...]
+    varying: tuple[str, ...] = ()
+    varying_weights: str | None = None
+    absorbed: str | None = None
+
+    @property
+    def shared(self) -> dict[str, Predictor]:
+        """The predictors that are the same for all outcomes."""
+        return {name: each for name, each in self.predictors.items() if name not in self.varying}
 
     @property
     def variables(self) -> list[str]:
-        """Those on the right-hand side."""
+        """Those of the shared predictors."""
         return list(
-            dict.fromkeys(name for each in self.predictors.values() for name in each.expression.variables)
+            dict.fromkeys(name for each in self.shared.values() for name in each.expression.variables)
         )
+
+    @property
+    def has_layers(self) -> bool:
+        return bool(self.varying or self.varying_weights)
+
+    def absorbing(self, variable: str) -> "Formula":
+        plain = Expression("variable", variable)
+        own = [(name,) for name, each in self.predictors.items() if each.expression == plain]
+        terms = tuple(term for term in self.terms if term and term not in own)
+        if not terms:
+            raise DistGLMError(f"Nothing is left to estimate in {self.text!r} once {variable!r} is absorbed.")
+        predictors = {name: self.predictors[name] for term in terms for name in term}
+        return replace(self, predictors=predictors, terms=terms, absorbed=variable)
 
 
 def parse(text: str, available: Iterable[str] = ()) -> Formula:

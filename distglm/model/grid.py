@@ -56,7 +56,7 @@ class Grid:
         )
         if clash := _RESULT_NAMES & {*dims, *labels.coords}:
             raise DistGLMError(
-                f"Results have a variable named {listing(clash)}, so rename that dimension or coordinate of the outcome."
+                f"Results have a variable named {listing(clash)}, so rename that coordinate of the outcome."
             )
         return cls(
             dims,
@@ -109,7 +109,8 @@ class Grid:
             )
         if not set(mask.dims) <= set(self.dims):
             raise DistGLMError(
-                f"The mask has the dimensions {mask.dims}, but the outcomes have {self.dims}. To drop single values, set them to NaN."
+                f"The mask has the dimensions {mask.dims}, but the outcomes have {self.dims}. "
+                "To drop single values, set them to NaN."
             )
         for name, size in zip(self.dims, self.shape, strict=True):
             if mask.sizes.get(name, size) != size:

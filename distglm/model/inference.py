@@ -11,7 +11,10 @@ from distglm.engine.robust import calibrate
 from distglm.errors import DistGLMError, unknown
 from distglm.kernels.calibration import Calibrator
 from distglm.kernels.contrasts import Contrast, ExactNull, Null, f_test, t_test
+from distglm.kernels.sandwich import Sandwich
+from distglm.kernels.sandwich_null import sandwich_null
 from distglm.kernels.solution import Solution
+from distglm.model.grouping import cluster_setting
 from distglm.model.hypothesis import Hypothesis
 
 if TYPE_CHECKING:
@@ -61,11 +64,18 @@ def test_arrays(
 def null_of(fit: "Fit", contrast: Contrast) -> Callable[[Solution], Null]:
     """What gives the null distribution of a contrast's statistic, for any part of the summaries."""
     specification = fit.specification
+    if specification.vcov is not None:
+        sandwich, rows = (
+            cluster_setting(fit.extras)
+            if specification.vcov == "CR2"
+            else (Sandwich(specification.vcov), None)
+        )
+        return partial(sandwich_null, contrast=contrast, sandwich=sandwich, rows=rows)
     if specification.robust is None or not specification.robust.calibrate:
         return _exact_null
-    rows = fit.extras["calibration_rows"].values
+    sampled = fit.extras["calibration_rows"].values
     calibrator = Calibrator(
-        rows, specification.rows.used, specification.basis.noise, specification.robust, contrast
+        sampled, specification.rows.used, specification.basis.noise, specification.robust, contrast
     )
     return partial(calibrator.null, curves=calibrate(calibrator, fit.summaries))
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distglm.engine.design_rows import design_rows
 from distglm.engine.least_squares import fit_least_squares
 from distglm.engine.passes import Problem
 from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError
 from distglm.kernels.solution import Solution
 from distglm.model.data import Data, ModelData, Variables, bind
+from distglm.model.problem import make_problem
 from distglm.model.specification import Specification
 
 
@@ -50,7 +50,9 @@ class Origin:
         )
         advice = "Fit again, or pass the original data with dg.load(path, data=...)."
         try:
-            data = bind(design.formula, Variables(source), specification.dim, design.weights)
+            data = bind(
+                design.formula, Variables(source), specification.dim, design.weights, specification.cluster
+            )
             if (data.table.n_obs, data.grid.dims, data.grid.shape) != (
                 specification.rows.total,
                 grid.dims,
@@ -59,11 +61,7 @@ class Origin:
                 raise DistGLMError("Their shape differs.")
             before = summaries.gather("checking the data", grid.size, _signature)
             mask = before.pop("fitted").reshape(grid.shape)
-            problem = Problem(
-                data.outcome,
-                mask,
-                design_rows(data.table, design.build, design.constant, specification.basis),
-            )
+            problem = make_problem(data, design, mask, specification.cluster, specification.basis)
             now = fit_least_squares(problem).gather("checking the data", grid.size, _signature)
         except DistGLMError as error:
             raise DistGLMError(f"{changed} that were fitted. {error} {advice}") from error

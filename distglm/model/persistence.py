@@ -122,6 +122,8 @@ def _write_fit(fit: Fit, store: Path) -> None:
             "rows": asdict(specification.rows),
             "robust": specification.robust and asdict(specification.robust),
             "absent_chunks": specification.absent_chunks,
+            "vcov": specification.vcov,
+            "cluster": specification.cluster,
             "source": fit.origin.address,
             "parts": [(part.first, part.last) for part in stored],
             "extras": list(fit.extras),
@@ -142,6 +144,8 @@ def _read_fit(store: OpenStore, data: Data | None) -> Fit:
         RowCounts(**record["rows"]),
         record["robust"] and Robust(**record["robust"]),
         record["absent_chunks"],
+        record["vcov"],
+        record["cluster"],
     )
     stored = [StoredPart(store, f"{FIT_GROUP}/parts/{k}", *ends) for k, ends in enumerate(record["parts"])]
     size = sum(

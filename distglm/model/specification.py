@@ -38,6 +38,8 @@ class Specification:
             "robust": self.robust,
             "clustered": self.cluster,
             "sandwich": self.vcov and not self.cluster,
+            "varying": self.design.formula.has_layers,
+            "absorbed": self.design.formula.absorbed,
         }
         return frozenset(name for name, value in present.items() if value)
 
@@ -46,4 +48,7 @@ class Specification:
         if self.robust is not None:
             textbook = "" if self.robust.leverage else ", no leverage adjustment"
             return f"robust regression ({self.robust.psi}, tuning {self.robust.cutoff:g}{textbook})"
-        return "weighted least squares" if self.design.weights else "ordinary least squares"
+        weighted = self.design.weights or self.design.formula.varying_weights
+        clustered = f" clustered by {self.cluster}" if self.cluster else ""
+        errors = f" with {self.vcov} errors{clustered}" if self.vcov else ""
+        return f"{'weighted' if weighted else 'ordinary'} least squares{errors}"

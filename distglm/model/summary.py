@@ -41,9 +41,11 @@ def _values(solution: Solution) -> dict[str, np.ndarray]:
 def _header(fit: "Fit") -> list[str]:
     specification = fit.specification
     design, rows = specification.design, specification.rows
+    formula, weights = design.formula, design.weights or design.formula.varying_weights
+    estimator = specification.estimator + (f", weights {weights}" if weights else "")
     lines = [
         f"Formula:   {fit.formula}",
-        f"Estimator: {specification.estimator}" + (f", weights {design.weights}" if design.weights else ""),
+        f"Estimator: {estimator}" + (", moderated" if "moderated" in fit.features else ""),
     ]
     causes = ", ".join(f"{name}: {count}" for name, count in rows.dropped_by.items())
     reason = "a missing predictor" + (" or a missing or zero weight" if design.weights else "")
@@ -54,6 +56,10 @@ def _header(fit: "Fit") -> list[str]:
     for name, levels in design.levels.items():
         shown = ", ".join(map(str, levels[:8])) + (f", ... ({len(levels)} levels)" if len(levels) > 8 else "")
         lines.append(f"Factor:    {name} ({shown})")
+    if formula.absorbed:
+        lines.append(f"Absorbed:  {formula.absorbed}")
+    if formula.varying:
+        lines.append(f"Varying:   {', '.join(formula.varying)} (by outcome)")
     if fit.rank < design.n_columns:
         lines.append(
             f"Rank:      {fit.rank} of {design.n_columns} columns; coefficients are the minimum-norm solution"
@@ -103,16 +109,14 @@ def _one_outcome(fit: "Fit", values: dict) -> list[str]:
             f"  ({deleted} observations deleted due to missingness{' or zero weight' if design.weights else ''})"
         )
     if df > 0:
-        lines.append(
-            f"Multiple R-squared: {_number(r2, 4)},  Adjusted R-squared: {_number(1 - (1 - r2) * (n - centred) / df, 4)}"
-        )
+        adjusted = 1 - (1 - r2) * (n - bool(centred or design.formula.absorbed)) / df
+        lines.append(f"Multiple R-squared: {_number(r2, 4)},  Adjusted R-squared: {_number(adjusted, 4)}")
     if values["status"] != Status.OK:
         lines.append(f"Status: {_status_name(values['status'])}")
     elif basis.rank > centred:
         overall = test_arrays(fit, _all_but_the_mean(fit))
-        lines.append(
-            f"F-statistic: {_number(overall['stat'][0], 4)} on {overall['df_num'][0]:g} and {df:g} DF,  p-value: {_p(overall['p'][0])}"
-        )
+        stat, df_num, df, p = (overall[name][0] for name in ("stat", "df_num", "df", "p"))
+        lines.append(f"F-statistic: {_number(stat, 4)} on {df_num:g} and {df:.6g} DF,  p-value: {_p(p)}")
     return lines
 
 

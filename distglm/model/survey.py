@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -54,13 +54,13 @@ def learn_design(
 
     `declared` gives the order of the levels of variables that are known to be factors.
     """
-    factors = {name: each for name, each in formula.predictors.items() if _is_factor(each, table, declared)}
-    as_numbers = [name for each in formula.predictors.values() for name in each.expression.used_as_numbers]
+    factors = {name: each for name, each in formula.shared.items() if _is_factor(each, table, declared)}
+    as_numbers = [name for each in formula.shared.values() for name in each.expression.used_as_numbers]
     for name in (*as_numbers, *([weights] if weights else [])):
         if is_text(table, name):
             _refuse_text(name, table.head(100_000)[name])
     states: dict[str, Any] = {}
-    for node in (node for each in formula.predictors.values() for node in each.expression.walk()):
+    for node in (node for each in formula.shared.values() for node in each.expression.walk()):
         if node.kind == "learned" and node.text not in states:
             states[node.text] = _learn(node, table, weights, states)
     if not (thorough or factors or weights):
@@ -146,7 +146,9 @@ def _levels(predictor: Predictor, counts: Counter, declared: Mapping[str, list])
     if order is None and predictor.coding is None:
         _refuse_numbers_as_text(name, counts)
     if len(counts) > MAX_COLUMNS:
-        raise DistGLMError(f"The factor {name} has more than {MAX_COLUMNS} levels, which is the limit.")
+        raise DistGLMError(
+            f"The factor {name} has more than {MAX_COLUMNS} levels; it can only be absorbed (absorb=)."
+        )
     if len(counts) < 2:
         raise DistGLMError(
             f"The factor {name} has only the level {listing(counts)} in the rows that are used."
@@ -157,12 +159,16 @@ def _levels(predictor: Predictor, counts: Counter, declared: Mapping[str, list])
     return (*known, *sorted(set(counts) - set(known), key=lambda level: (isinstance(level, str), level)))
 
 
+def looks_numeric(distinct: Collection) -> bool:
+    return 2 * sum(bool(_NUMBER.fullmatch(str(value))) for value in distinct) > len(distinct)
+
+
 def _refuse_numbers_as_text(name: str, counts: Counter) -> None:
     """Text that is mostly numbers is a factor only if it looks like a few codes."""
+    if not looks_numeric(counts):
+        return
     numbers = [str(value) for value in counts if _NUMBER.fullmatch(str(value))]
     others = [value for value in counts if not _NUMBER.fullmatch(str(value))]
-    if 2 * len(numbers) <= len(counts):
-        return
     whole = not others and all(value.strip().isdigit() for value in numbers)
     padded = any(len(value) > 1 and value[0] == "0" for value in numbers)
     if not (whole and (padded or len(counts) <= min(12, counts.total() / 2))):
@@ -180,7 +186,7 @@ def _refuse_text(name: str, values: np.ndarray) -> None:
     found = [value for value in pd.unique(values) if not pd.isna(value)]
     examples = [value for value in found if not _NUMBER.fullmatch(str(value))] or found
     raise DistGLMError(
-        f"The column {name!r} must hold numbers, but it holds text or categories such as {listing(examples, 3)}."
+        f"The column {name!r} must hold numbers, but it holds labels such as {listing(examples, 3)}."
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.linalg
 
 from distglm.kernels.basis import merge_factors, triangular_factor
+from distglm.model.splines import BSplines, NaturalSplines
 
 Reduce = Callable[[Callable[[np.ndarray], Any], Callable[[list[Any]], Any]], Any]
 """Takes a summary of some of the argument's values and a merge of summaries; returns the summary of all."""
@@ -98,4 +99,10 @@ class Poly:
         return triangular_factor(self._powers(state, x))
 
 
-LEARNED: dict[str, Any] = {"center": Center, "poly": Poly, "scale": Scale}
+LEARNED: dict[str, Any] = {
+    "bs": BSplines,
+    "center": Center,
+    "ns": NaturalSplines,
+    "poly": Poly,
+    "scale": Scale,
+}

@@ -69,7 +69,7 @@ class CheckedArray(BackendArray):
                 slice(max(part.start, start), min(part.stop, start + size))
                 for part, start, size in zip(box, origin, self._object_shape, strict=True)
             )
-            target = out[(*_relative(overlap, [part.start for part in box]), ...)]
+            target = out[_relative(overlap, [part.start for part in box]) or ...]
             if stored is None:
                 if self.strict:
                     raise self._damaged(cell, "is missing")

@@ -97,7 +97,7 @@ class OpenStore:
 def _checked(raw: xr.Variable, array: CheckedArray) -> xr.Variable:
     attrs = dict(raw.attrs)
     is_zarr_default = array.array.metadata.zarr_format == 2 and "scale_factor" not in attrs
-    if is_zarr_default and np.array_equal(attrs.get("_FillValue"), 0):
+    if is_zarr_default and np.array_equal(attrs.get("_FillValue", np.nan), 0):
         # xarray takes Zarr 2's default fill value for a missing marker, but zero is a value.
         del attrs["_FillValue"]
     encoding = {"absent_chunks": 0 if array.strict else array.count_absent()}

@@ -1,0 +1,108 @@
+"""Variables that group the rows: subject ids, clusters and absorbed factors."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from distglm.engine.design_rows import DesignRows, HeldDesign, Table
+from distglm.errors import DistGLMError, listing
+from distglm.kernels.absorption import Absorption
+from distglm.kernels.basis import Rows
+from distglm.kernels.sandwich import Sandwich
+from distglm.model.data import ModelData, Variables
+from distglm.model.design import Design, RowFilter
+from distglm.model.formula import Formula
+from distglm.model.survey import looks_numeric
+
+_SUBJECT_DIMENSIONS = ("subject", "subject_id", "participant", "participant_id")
+_MOST_EXPANDED_LEVELS = 500
+_SAMPLED_ROWS = 1_000_000
+
+
+def codes(table: Table, name: str) -> np.ndarray:
+    """Each row's group, numbered from 0. Rows without one are dropped anyway."""
+    return np.maximum(
+        pd.factorize(Table({name: table.columns[name]}, table.n_obs).head(table.n_obs)[name])[0], 0
+    )
+
+
+def worth_absorbing(formula: Formula, variables: Variables) -> str | None:
+    """The factor with the most levels, if it has many, is in no interaction, and is not the only term."""
+    counts = {}
+    for name, predictor in formula.predictors.items():
+        variable = predictor.expression.name
+        if predictor.expression.kind != "variable" or [term for term in formula.terms if name in term] != [
+            (name,)
+        ]:
+            continue
+        column = variables[variable]
+        if column.size > _MOST_EXPANDED_LEVELS and (predictor.coding or column.dtype.kind in "OUST"):
+            values = pd.Series(np.asarray(column[:_SAMPLED_ROWS].values)).dropna().unique()
+            # Measurements typed as text must reach the check that refuses them.
+            if predictor.coding or "levels" in column.attrs or not looks_numeric(values):
+                counts[variable] = len(values)
+    most = max(counts, key=counts.__getitem__, default=None)
+    return most if most and counts[most] > _MOST_EXPANDED_LEVELS and len(formula.predictors) > 1 else None
+
+
+def _used_rows(data: ModelData, design: Design) -> np.ndarray | slice:
+    keep = RowFilter(design.weights).select(data.table.head(data.table.n_obs))[1]
+    return slice(None) if keep is None else keep
+
+
+def _nested(inner: np.ndarray, outer: np.ndarray) -> bool:
+    return bool((pd.Series(outer).groupby(inner).nunique() <= 1).all())
+
+
+def refuse_repeated_ids(data: ModelData, design: Design, cluster: str | None) -> None:
+    """Repeated measures taken as independent give p-values that are far too small."""
+    variables, formula = data.variables, design.formula
+    name = variables.dataset.attrs.get("subject_id", data.dim if data.dim in _SUBJECT_DIMENSIONS else "")
+    modelled = {
+        variable for factor in design.levels for variable in formula.predictors[factor].expression.variables
+    }
+    if name not in variables or name in {*modelled, formula.absorbed} or variables[name].dims != (data.dim,):
+        return
+    ids = pd.Series(np.asarray(variables[name].values))
+    if ids.is_unique:
+        return
+    used = _used_rows(data, design)
+    ids = ids[used]
+    if cluster is not None and _nested(ids.to_numpy(), codes(data.table, cluster)[used]):
+        return
+    if len(repeated := ids[ids.duplicated()].dropna().unique()):
+        raise DistGLMError(
+            f"The id {name!r} repeats ({listing(repeated, 3)}), but the model ignores repeated measures. "
+            f"Add C({name}) to the formula, set cluster={name!r}, keep one row for each, "
+            "or pass errors='independent' (--errors independent)."
+        )
+
+
+def check_clusters(data: ModelData, design: Design, cluster: str, vcov: str | None) -> None:
+    used, absorbed = _used_rows(data, design), design.formula.absorbed
+    clusters = codes(data.table, cluster)[used]
+    if clusters.min() == clusters.max():
+        raise DistGLMError(f"Clustered errors need at least two clusters, but {cluster!r} has one.")
+    if vcov == "CR2" and absorbed and not _nested(codes(data.table, absorbed)[used], clusters):
+        raise DistGLMError(
+            f"CR2 needs each level of the absorbed {absorbed!r} to lie in one cluster of {cluster!r}. "
+            "Use vcov='CR1', or absorb=False with the factor in the formula."
+        )
+
+
+def cluster_extras(sandwich: Sandwich, design: DesignRows) -> dict[str, xr.DataArray]:
+    """What a CR2 fit keeps of its rows, for the degrees of freedom of later tests."""
+    assert isinstance(design, HeldDesign)
+    groups = [sandwich.clusters, *([sandwich.absorption.codes] if sandwich.absorption else [])]
+    return {
+        "cluster_design": xr.DataArray(np.vstack([design.rows.z, design.rows.scale]), dims=("column", "row")),
+        "cluster_groups": xr.DataArray(np.array(groups), dims=("grouping", "row")),
+    }
+
+
+def cluster_setting(extras: Mapping[str, xr.DataArray]) -> tuple[Sandwich, Rows]:
+    """The reverse of `cluster_extras`."""
+    design, (clusters, *absorbed) = extras["cluster_design"].values, extras["cluster_groups"].values
+    return Sandwich("CR2", clusters, *map(Absorption, absorbed)), Rows(design[:-1], design[-1], centred=False)
