@@ -19,7 +19,7 @@ from distglm.errors import DistGLMError
 from distglm.formats.images import Opener, single_frame
 from distglm.geometry import Surface, Volume, transform
 from distglm.reporting.canvas import INK, WIDE, Figure, new_figure
-from distglm.reporting.findings import Finding
+from distglm.reporting.family import Family
 from distglm.reporting.shading import Layer, outline
 
 _MNI = 4  # NIfTI's code
@@ -44,10 +44,12 @@ class Anatomy:
     name: str
 
     @classmethod
-    def of(cls, values: np.ndarray, affine: np.ndarray, name: str) -> "Anatomy":
+    def of(
+        cls, values: np.ndarray, affine: np.ndarray, name: str, greys: tuple[float, float] = (0.5, 0.95)
+    ) -> "Anatomy":
         inside = np.isfinite(values) & (values != 0)
         low, high = np.quantile(values[inside], [0.01, 0.99]) if inside.any() else (0, 1)
-        grey = 0.5 + 0.45 * np.clip((values - low) / (high - low or 1), 0, 1)
+        grey = greys[0] + (greys[1] - greys[0]) * np.clip((values - low) / (high - low or 1), 0, 1)
         return cls(np.where(inside, grey, 1).astype(np.float32), affine, name)
 
     @classmethod
@@ -64,7 +66,7 @@ class Anatomy:
 
 
 def slices(
-    result: xr.Dataset | Finding,
+    result: xr.Dataset | Family,
     variable: str | None = None,
     *,
     alpha: float | None = None,
@@ -75,9 +77,9 @@ def slices(
     `background` is an anatomical image in the same space, or ``"mni"`` for nilearn's template, which is the
     default for images that declare MNI space.
     """
-    finding = Finding.of(result, alpha)
-    volume = _volume_of(finding)
-    layer = Layer.of(finding, variable, volume.dims)
+    family = Family.of(result, alpha)
+    volume = _volume_of(family)
+    layer = Layer.of(family, variable, volume.dims)
     world = volume.world()
     margin = np.abs(volume.affine[:3, :3]).sum(axis=1)
     used = world[np.isfinite(layer.values)] if np.isfinite(layer.values).any() else world
@@ -101,8 +103,9 @@ def slices(
         heights.append(min(8.6 / levels.size * extent[1] / extent[0], 2) + 0.3)
     figure = new_figure(WIDE, sum(heights))
     rows = figure.add_gridspec(len(heights), 1, height_ratios=heights)
-    for normal, cell in enumerate(rows[0].subgridspec(1, 3, width_ratios=widths)):  # type: ignore[arg-type]
-        slicer.draw(figure.add_subplot(cell), normal, peak[normal], peak)
+    cells = rows[0].subgridspec(1, 3, width_ratios=widths)
+    for normal in range(3):
+        slicer.draw(figure.add_subplot(cells[normal]), normal, peak[normal], peak)
     if levels.size > 1:
         cells = rows[1].subgridspec(1, levels.size)
         for number, level in enumerate(levels):
@@ -141,8 +144,8 @@ class _Slicer:
         if mark is not None:
             axes.axvline(mark[across], color=INK, linewidth=0.4, alpha=0.5)
             axes.axhline(mark[up], color=INK, linewidth=0.4, alpha=0.5)
-            for side, letter in zip((0.03, 0.97), _SIDES[across], strict=True):
-                axes.text(side, 0.95, letter, transform=axes.transAxes, ha="center", fontsize=8, color=INK)
+            for side, letter in zip((0.06, 0.94), _SIDES[across], strict=True):
+                axes.text(side, 0.02, letter, transform=axes.transAxes, ha="center", fontsize=8, color=INK)
 
 
 def _sample(
@@ -153,12 +156,12 @@ def _sample(
 
 
 def glass_brain(
-    result: xr.Dataset | Finding, variable: str | None = None, *, alpha: float | None = None
+    result: xr.Dataset | Family, variable: str | None = None, *, alpha: float | None = None
 ) -> Figure:
     """The significant voxels projected on nilearn's outline of the MNI brain. The data must be in that space."""
-    finding = Finding.of(result, alpha)
-    volume = _volume_of(finding)
-    layer = Layer.of(finding, variable, volume.dims)
+    family = Family.of(result, alpha)
+    volume = _volume_of(family)
+    layer = Layer.of(family, variable, volume.dims)
     whole = volume.scatter(np.where(layer.significant, layer.values, 0), 0.0)
     figure = Figure((WIDE, 3.2))
     low, high = layer.scale.get_clim()
@@ -174,10 +177,10 @@ def glass_brain(
     return figure
 
 
-def _volume_of(finding: Finding) -> Volume:
-    if not isinstance(finding.geometry, Volume):
+def _volume_of(family: Family) -> Volume:
+    if not isinstance(family.geometry, Volume):
         raise DistGLMError("This plot needs results in a volume. dg.plot.stat_map draws any result.")
-    return finding.geometry
+    return family.geometry
 
 
 def _nilearn(module: str) -> Any:
@@ -187,16 +190,16 @@ def _nilearn(module: str) -> Any:
 
 
 def surface(
-    result: xr.Dataset | Finding, variable: str | None = None, *, alpha: float | None = None
+    result: xr.Dataset | Family, variable: str | None = None, *, alpha: float | None = None
 ) -> Figure:
     """The mesh from the left, the right, above and below."""
-    finding = Finding.of(result, alpha)
-    mesh = finding.geometry
+    family = Family.of(result, alpha)
+    mesh = family.geometry
     if not isinstance(mesh, Surface) or mesh.points is None or mesh.faces is None:
         raise DistGLMError(
             "This plot needs results on a mesh (ingest --mesh). dg.plot.stat_map draws any result."
         )
-    layer = Layer.of(finding, variable, mesh.dims)
+    layer = Layer.of(family, variable, mesh.dims)
     colours = layer.colours(mesh.scatter(layer.values), mesh.scatter(layer.significant, False))
     points, faces = mesh.points.astype(float), mesh.faces
     normals = _vertex_normals(points, faces)

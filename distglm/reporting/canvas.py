@@ -7,7 +7,7 @@ import matplotlib.figure
 import numpy as np
 from matplotlib.axes import Axes
 
-from distglm.reporting.tables import text
+from distglm.reporting.tables import label_text
 
 BLUE, RED, GREY, INK = "#2b6ca3", "#c0392b", "#a9b1ba", "#1f2933"
 WIDE, HALF, THIRD = 9.6, 4.7, 3.15  # inches
@@ -46,7 +46,7 @@ def styled(axes: Axes, xlabel: object = "", ylabel: object = "") -> Axes:
 
 def literal(label: object, longest: int = 24) -> str:
     """A user's text, shortened in the middle. Matplotlib would read dollar signs as mathematics."""
-    whole = text(label)
+    whole = label_text(label)
     if len(whole) > longest:
         whole = f"{whole[: longest // 2]}…{whole[-(longest // 2 - 1) :]}"
     return whole.replace("$", r"\$")
@@ -60,7 +60,7 @@ def name_ticks(axis: Any, labels: Any, most: int, **style: Any) -> None:
 
 def add_colorbar(figure: Figure, mappable: Any, axes: Any, label: str, **options: Any) -> None:
     bar: Any = figure.colorbar(mappable, ax=axes, **{"fraction": 0.04, "pad": 0.02, "aspect": 25, **options})
-    bar.set_label(literal(label), fontsize=9, color=INK)
+    bar.set_label(literal(label), fontsize=9, color=INK, rotation=90 if len(label) > 2 else 0)
     bar.ax.tick_params(labelsize=8, color=GREY, labelcolor=INK)
     bar.outline.set_visible(False)
 
@@ -69,15 +69,16 @@ def add_legend(axes: Axes, **options: Any) -> None:
     axes.legend(**{"fontsize": 8, "frameon": False, "handletextpad": 0.4, **options})
 
 
-def distinct_points(x: np.ndarray, y: np.ndarray, among: np.ndarray) -> np.ndarray:
+def distinct_points(x: np.ndarray, y: np.ndarray, among: np.ndarray | bool = True) -> np.ndarray:
     """The positions of one point for each spot of the picture that the points `among` cover."""
-    index = np.flatnonzero(among & np.isfinite(x) & np.isfinite(y))
+    finite = np.isfinite(x) & np.isfinite(y)
+    index = np.flatnonzero(among & finite)
     if index.size <= 5000:
         return index
-    column, row = (
-        ((values - values.min()) * ((_CELLS - 1) / (float(np.ptp(values)) or 1))).astype(np.intp)
-        for values in (x[index], y[index])
-    )
+    spots = np.zeros(index.size, np.intp)
+    for values in (x, y):
+        low, high = values.min(where=finite, initial=np.inf), values.max(where=finite, initial=-np.inf)
+        spots = spots * _CELLS + ((values[index] - low) * ((_CELLS - 1) / (high - low or 1))).astype(np.intp)
     owner = np.full(_CELLS**2, -1)
-    owner[row * _CELLS + column] = index
+    owner[spots] = index
     return owner[owner >= 0]

@@ -13,6 +13,7 @@ from distglm.errors import DistGLMError
 from distglm.kernels import contrasts
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import TESTABLE
+from distglm.model.data import ModelData
 from distglm.model.fitted import Fit
 
 _MOST_ROWS = 100_000
@@ -43,14 +44,7 @@ class Excerpt:
         grid, index = specification.grid, np.unique(np.asarray(outcomes, np.int64))
         if not np.isin(index, outcomes_of(fit)[0]).all():
             raise DistGLMError("That outcome is masked, so it has no fit.")
-        solution = select(fit.summaries.covering(index), index)
-        # With these summaries alone, a loaded fit checks only the outcomes that are about to be read.
-        origin, summaries = replace(fit.origin), Summaries.of([solution])
-        data, problem = origin.data(specification, summaries)
-        mask = np.zeros(grid.shape, bool)
-        mask.flat[index] = True
-        origin.bound = data, replace(problem, mask=mask)
-        part = Fit(specification, summaries, fit.extras, origin)
+        part, data = part_of(fit, index)
         n_rows = min(
             specification.rows.total, _MOST_ROWS, _MOST_DESIGN_VALUES // specification.design.n_columns
         )
@@ -62,8 +56,8 @@ class Excerpt:
             return values.vindex[:, *np.unravel_index(index, grid.shape)].T
 
         arrays = dask.compute(*map(chosen, (part.residuals, part.fitted, part.weights)))
-        labels = observation_labels(xr.Dataset(coords=data.observation_coords()), specification.dim, n_rows)
-        return cls(fit, solution, dict(data.table.head(n_rows)), labels, *arrays)
+        labels = observation_labels(data.variables.dataset, specification.dim, n_rows)
+        return cls(fit, select(part.summaries.parts, index), dict(data.table.head(n_rows)), labels, *arrays)
 
     @property
     def rows_note(self) -> str:
@@ -74,24 +68,27 @@ class Excerpt:
     def column(self, outcome: int) -> int:
         return int(np.searchsorted(self.solution["index"], outcome))
 
-    def design(self) -> np.ndarray:
-        """X, in the rows that are used."""
-        x, scale = self.fit.specification.design.build(self.columns, self.labels.size)
-        return x.T[scale > 0]
+    def design(self) -> tuple[np.ndarray, np.ndarray]:
+        """X in the rows that are used, and its columns' names, without the columns that differ by outcome."""
+        design = self.fit.specification.design
+        x, scale = design.build(self.columns, self.labels.size)
+        shared = design.layers == 0
+        return x[shared].T[scale > 0], np.array(design.names)[shared]
+
+    def scaled_residuals(self, outcomes: np.ndarray) -> np.ndarray:
+        """Residuals over `sigma`, times the root of any given weight, but never of a robust one."""
+        specification, which = self.fit.specification, np.searchsorted(self.solution["index"], outcomes)
+        given: Any = self.weights[:, which]
+        if specification.robust is not None:
+            name = specification.design.weights
+            given = self.columns[name][:, None] if name else 1
+        with np.errstate(all="ignore"):
+            return self.residuals[:, which] * np.sqrt(given) / self.solution["sigma"][which]
 
     def outlyingness(self, outcomes: np.ndarray) -> np.ndarray:
-        """Each row's root mean square, over these outcomes, of its weighted residual over `sigma`."""
-        which = np.searchsorted(self.solution["index"], outcomes)
-        weights = self.fit.specification.design.weights
-        given = (
-            self.weights[:, which]
-            if self.fit.specification.robust is None
-            else self.columns[weights][:, None]
-            if weights
-            else 1
-        )
-        with np.errstate(all="ignore"):
-            squares = np.square(self.residuals[:, which] / self.solution["sigma"][which]) * given
+        """Each row's root mean square scaled residual over these outcomes."""
+        squares = np.square(self.scaled_residuals(outcomes))
+        with np.errstate(invalid="ignore"):
             return np.sqrt(np.nansum(squares, axis=1) / np.isfinite(squares).sum(axis=1))
 
     def curve(self, outcome: int, variable: str, knots: np.ndarray) -> np.ndarray | None:
@@ -116,6 +113,16 @@ class Excerpt:
         return changes @ contrasts.coefficients(self.solution.take(np.array([column])), basis)[0]
 
 
+def part_of(fit: Fit, index: np.ndarray) -> tuple[Fit, ModelData]:
+    """The fit of some outcomes, and its data. A loaded fit then checks those outcomes alone for changes."""
+    summaries, origin = Summaries.of([select(fit.summaries.covering(index), index)]), replace(fit.origin)
+    data, problem = origin.data(fit.specification, summaries)
+    mask = np.zeros(fit.specification.grid.shape, bool)
+    mask.flat[index] = True
+    origin.bound = data, replace(problem, mask=mask)
+    return Fit(fit.specification, summaries, fit.extras, origin), data
+
+
 def evenly(values: np.ndarray, most: int = _CURVE_POINTS) -> np.ndarray:
     """At most so many, with the first and the last."""
     return (
@@ -123,14 +130,18 @@ def evenly(values: np.ndarray, most: int = _CURVE_POINTS) -> np.ndarray:
     )
 
 
-def observation_labels(labelled: xr.Dataset | xr.DataArray, dim: str, n_rows: int) -> np.ndarray:
-    """The index, or else another coordinate that holds text, or else row numbers from 1."""
-    along = [each for each in labelled.coords.values() if each.dims == (dim,)]
-    named = sorted(
-        (each for each in along if each.name == dim or each.dtype.kind in "OUT"),
-        key=lambda each: each.name != dim,
-    )
-    return named[0][:n_rows].values if named else np.array([f"row {k + 1}" for k in range(n_rows)], object)
+def observation_labels(dataset: xr.Dataset, dim: str, n_rows: int) -> np.ndarray:
+    """The subject's id and visit; or else the index; or else row numbers from 1."""
+    keys = [dataset.attrs.get("subject_id"), *np.atleast_1d(dataset.attrs.get("visit", []))]
+    for names in (keys, [dim]):
+        if all(name in dataset.variables and dataset[name].dims == (dim,) for name in names):
+            columns = [dataset[name][:n_rows].values for name in names]
+            return (
+                columns[0]
+                if len(columns) == 1
+                else np.array([" ".join(map(str, row)) for row in zip(*columns, strict=True)])
+            )
+    return np.array([f"row {k + 1}" for k in range(n_rows)], object)
 
 
 def outcomes_of(fit: Fit) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ from distglm.geometry import Grayordinates, Grid, Surface, Volume
 from distglm.reporting import brains
 from distglm.reporting.canvas import GREY, WIDE, Figure, literal, name_ticks, new_axes, new_figure, styled
 from distglm.reporting.evidence import scatter_by_significance
-from distglm.reporting.findings import Finding
+from distglm.reporting.family import Family
 from distglm.reporting.shading import Layer, default_variable, outline
 
 _MOST_CELLS = (300, 900)  # rows and columns that a picture can show apart
@@ -20,7 +20,7 @@ _NO_RESULT = 0.75
 
 
 def stat_map(
-    result: xr.Dataset | Finding, variable: str | None = None, *, alpha: float | None = None
+    result: xr.Dataset | Family, variable: str | None = None, *, alpha: float | None = None
 ) -> Figure:
     """Whichever of `slices`, `surface`, `latlon`, `heatmap` and `profile` suits the result.
 
@@ -31,32 +31,30 @@ def stat_map(
     alpha
         Outcomes with `p_adj` (or else `p`) at most this, 0.05 by default, are in full colour; others are faded.
     """
-    finding = Finding.of(result, alpha)
-    return map_for(finding)(finding, variable)
+    family = Family.of(result, alpha)
+    return map_for(family)(family, variable)
 
 
-def map_for(finding: Finding) -> Any:
-    geometry = finding.geometry
+def map_for(family: Family) -> Any:
+    geometry = family.geometry
     if isinstance(geometry, Volume):
         return brains.slices
     if isinstance(geometry, Surface) and geometry.points is not None:
         return brains.surface
     if isinstance(geometry, Grid):
         return latlon
-    return heatmap if sum(size > 1 for size in finding.shape) > 1 else profile
+    return heatmap if sum(size > 1 for size in family.shape) > 1 else profile
 
 
-def latlon(
-    result: xr.Dataset | Finding, variable: str | None = None, *, alpha: float | None = None
-) -> Figure:
+def latlon(result: xr.Dataset | Family, variable: str | None = None, *, alpha: float | None = None) -> Figure:
     """A latitude-longitude map, north up. Cells without a result, such as land, are grey."""
-    finding = Finding.of(result, alpha)
-    grid = finding.geometry
+    family = Family.of(result, alpha)
+    grid = family.geometry
     if not isinstance(grid, Grid):
         raise DistGLMError(
             "This plot needs latitude and longitude coordinates. dg.plot.stat_map draws any result."
         )
-    layer = Layer.of(finding, variable, grid.dims)
+    layer = Layer.of(family, variable, grid.dims)
     longitude = np.unwrap(grid.longitude, period=360)  # a region may cross the date line
     shape = np.ptp(grid.latitude) / (np.ptp(longitude) or 1)
     figure, axes = new_axes(WIDE, np.clip(8.2 * shape, 1.6, 4.6) + 0.6, "longitude (°E)", "latitude (°N)")
@@ -67,22 +65,22 @@ def latlon(
 
 
 def heatmap(
-    result: xr.Dataset | Finding, variable: str | None = None, *, alpha: float | None = None
+    result: xr.Dataset | Family, variable: str | None = None, *, alpha: float | None = None
 ) -> Figure:
     """Outcomes on two dimensions, such as channels by time; on more, planes through the strongest one."""
-    finding = Finding.of(result, alpha)
-    if len(finding.dims) < 2:
+    family = Family.of(result, alpha)
+    if len(family.dims) < 2:
         raise DistGLMError(
             "A heatmap needs outcomes on two or more dimensions. dg.plot.stat_map draws any result."
         )
-    longest = sorted(finding.dims, key=lambda dim: -finding.sizes[dim])[:3]
-    a, b, *rest = (dim for k, dim in enumerate(longest) if k < 2 or finding.sizes[dim] > 1)
+    longest = sorted(family.dims, key=lambda dim: -family.sizes[dim])[:3]
+    a, b, *rest = (dim for k, dim in enumerate(longest) if k < 2 or family.sizes[dim] > 1)
     planes = [(b, a), *((c, other) for c in rest for other in (a, b))]
-    figure = new_figure(WIDE, 3.4 if rest else np.clip(1 + 0.11 * finding.sizes[b], 2.4, 5.5))
+    figure = new_figure(WIDE, 3.4 if rest else np.clip(1 + 0.11 * family.sizes[b], 2.4, 5.5))
     for number, dims in enumerate(planes, 1):
-        layer = Layer.of(finding, variable, dims)
+        layer = Layer.of(family, variable, dims)
         axes = styled(figure.add_subplot(1, len(planes), number), dims[1], dims[0])
-        rows, columns = (finding.result[dim].values for dim in dims)
+        rows, columns = (family.result[dim].values for dim in dims)
         _draw_cells(
             axes,
             layer,
@@ -95,24 +93,32 @@ def heatmap(
 
 
 def profile(
-    result: xr.Dataset | Finding, variable: str | None = None, *, alpha: float | None = None
+    result: xr.Dataset | Family, variable: str | None = None, *, alpha: float | None = None
 ) -> Figure:
     """Every outcome in its stored order, as for genes, regions or grayordinates."""
-    finding = Finding.of(result, alpha)
-    if not finding.dims:
+    family = Family.of(result, alpha)
+    if not family.dims:
         raise DistGLMError("This result has a single outcome, so there is no map. See dg.plot.outcome.")
-    name, dim = variable or default_variable(finding), max(finding.dims, key=lambda dim: finding.sizes[dim])
-    values = (finding.strength if name == "mlog10p" else finding[name]).astype(float)
-    figure, axes = new_axes(WIDE, 3, dim, finding.label(name))
-    labels, x = finding.result[dim].values, np.arange(finding.size, dtype=float)
-    if isinstance(finding.geometry, Grayordinates) and finding.size == labels.size:
-        starts = np.flatnonzero(np.diff(finding.geometry.gather(finding.geometry.structure), prepend=-1))
-        large = starts[np.diff(starts, append=finding.size) > finding.size / 60]
-        axes.set_xticks(large, finding.places(large)["structure"].map(literal), rotation=45, ha="right")
-    elif finding.size == labels.size and (labels.dtype.kind in "iuf" or labels.size <= 60):
+    name, dim = variable or default_variable(family), max(family.dims, key=lambda dim: family.sizes[dim])
+    values = (family.strength if name == "mlog10p" else family[name]).astype(float)
+    figure, axes = new_axes(WIDE, 3, dim, family.label(name))
+    labels, x = family.result[dim].values, np.arange(family.size, dtype=float)
+    if isinstance(family.geometry, Grayordinates) and family.size == labels.size:
+        starts = np.flatnonzero(np.diff(family.geometry.gather(family.geometry.structure), prepend=-1))
+        large = starts[np.diff(starts, append=family.size) > family.size / 60]
+        axes.set_xticks(
+            large,
+            [
+                literal(name.removeprefix("CIFTI_STRUCTURE_").lower())
+                for name in family.where(large)["structure"]
+            ],
+            rotation=45,
+            ha="right",
+        )
+    elif family.size == labels.size and (labels.dtype.kind in "iuf" or labels.size <= 60):
         x = _positions(axes.xaxis, labels, 60, rotation=90)
     axes.axhline(0, color=GREY, linewidth=0.6)
-    scatter_by_significance(axes, finding, x, values, values < 0)
+    scatter_by_significance(axes, family, x, values, values < 0)
     axes.margins(x=0.01)
     return figure
 
@@ -145,6 +151,6 @@ def _draw_cells(axes: Axes, layer: Layer, y: np.ndarray, x: np.ndarray) -> None:
 
 def _edges(centres: np.ndarray) -> np.ndarray:
     if centres.size == 1:
-        return centres + [-0.5, 0.5]
+        return centres + np.array([-0.5, 0.5])
     padded = np.pad(centres, 1, "reflect", reflect_type="odd")
     return (padded[1:] + padded[:-1]) / 2

@@ -8,7 +8,7 @@ from distglm import __version__
 from distglm.geometry import Grid, geometry_of
 from distglm.kernels.robust import Robust
 from distglm.kernels.status import TESTABLE, Status
-from distglm.reporting.findings import level_of
+from distglm.reporting.family import APART, level_of
 from distglm.reporting.overview import Overview, reason
 from distglm.reporting.tables import counted
 
@@ -21,6 +21,10 @@ CORRECTIONS = {
     "fdr_bky": "the false discovery rate by the two-stage method of Benjamini, Krieger and Yekutieli",
 }
 _PLURALS = {"voxel": "voxels", "vertex": "vertices", "grayordinate": "grayordinates", "region": "regions"}
+_CLUSTER_DF = {
+    "CR1": "one fewer degrees of freedom than clusters",
+    "CR2": "Satterthwaite's degrees of freedom",
+}
 _SIDES = {"two-sided": "two-sided ", "greater": "one-sided (greater) ", "less": "one-sided (less) "}
 
 
@@ -36,25 +40,24 @@ def outcomes_text(count: int, labelled: xr.Dataset, dims: Sequence) -> str:
 
 
 def methods(overview: Overview | None, results: Sequence[xr.Dataset], alpha: float | None) -> str:
+    """Results that were tested and corrected alike share their sentences."""
     sentences = list(_model(overview)) if overview else list(_recorded_models(results))
-    groups: dict[tuple, list[str]] = {}
+    several = overview is None or overview.fit.specification.grid.size > 1
+    groups: dict[tuple[str, str, str], list[str]] = {}
     for result in results:
-        groups.setdefault((_test(result), _added(result), _correction(result, alpha)), []).append(
-            str(result.attrs.get("hypothesis", ""))
-        )
-    one_correction = len({key[2] for key in groups}) == 1
+        added = str(result.attrs.get("methods", ""))
+        for said in sentences:
+            added = added.replace(said, "").strip()
+        key = _test(result), added, _correction(result, alpha, several)
+        groups.setdefault(key, []).append(str(result.attrs.get("hypothesis", "")))
+    corrections = {correction for *_, correction in groups if correction}
     for (test, added, correction), hypotheses in groups.items():
         if test and all(hypotheses):
-            sentences.append(
-                f"We tested {_joined(hypotheses)} with {f'a {test}' if len(hypotheses) == 1 else f'{test}s'}.".replace(
-                    "with a F", "with an F"
-                )
-            )
-        sentences += [added, "" if one_correction else correction]
-    if one_correction:
-        sentences.append(next(iter(groups))[2])
-    sentences.append(f"The analysis used distglm {__version__}.")
-    return " ".join(filter(None, sentences))
+            tests = f"{test}s" if len(hypotheses) > 1 else f"{'an' if test[0] == 'F' else 'a'} {test}"
+            sentences.append(f"We tested {_joined(hypotheses)} with {tests}.")
+        sentences += [added, correction if len(corrections) > 1 else ""]
+    sentences += corrections if len(corrections) == 1 else ()
+    return " ".join(filter(None, [*sentences, f"The analysis used distglm {__version__}."]))
 
 
 def _joined(items: Sequence[str]) -> str:
@@ -65,8 +68,8 @@ def _recorded_models(results: Sequence[xr.Dataset]) -> Iterator[str]:
     for formula, estimator in dict.fromkeys(
         (r.attrs.get("formula"), r.attrs.get("estimator")) for r in results
     ):
-        if formula:
-            yield f"We fitted the linear model {formula}{f' by {estimator}' if estimator else ''}."
+        if formula and estimator:
+            yield f"We fitted the linear model {formula} by {estimator}."
 
 
 def _model(overview: Overview) -> Iterator[str]:
@@ -76,23 +79,35 @@ def _model(overview: Overview) -> Iterator[str]:
     fitted = grid.size - int(overview.statuses[Status.MASKED])
     where = f" at each of {outcomes_text(fitted, grid.labels, grid.dims)}" if grid.size > 1 else ""
     where += " inside the mask" if fitted < grid.size else ""
-    used = int(overview.n[0]) if grid.size == overview.n.size == 1 else rows.used
+    used = overview.n_used
     how = (
         "robust regression"
         if specification.robust
         else "weighted least squares"
-        if "weights" in fit.features
+        if design.weights or design.formula.varying_weights
         else "ordinary least squares"
     )
     yield f"We fitted the linear model {fit.formula} to {counted(used, 'observation')}{where} by {how}."
     if design.weights:
         yield f"Observations were weighted by {design.weights}, taken as inverse variances."
+    if weights := design.formula.varying_weights:
+        yield f"Each outcome had its own weights, {weights}, taken as inverse variances."
+    if design.formula.varying:
+        yield f"Each outcome had its own values of {_joined(design.formula.varying)}."
+    if design.formula.absorbed:
+        yield f"Fixed effects of {design.formula.absorbed} were absorbed, by centring within its levels."
     if design.levels:
-        yield f"We took {_joined([f'{name} ({len(levels)} levels)' for name, levels in design.levels.items()])} as categorical."
+        yield (
+            f"We took {_joined([f'{name} ({len(levels)} levels)' for name, levels in design.levels.items()])} "
+            "as categorical."
+        )
     if used < rows.total:
         causes = [f"{name}{' (or zero)' if name == design.weights else ''}" for name in rows.dropped_by]
         causes += ["the outcome"] if used < rows.used else []
-        yield f"We excluded {counted(rows.total - used, 'observation')} of {rows.total:,} for missing values of {' or '.join(causes)}."
+        yield (
+            f"We excluded {counted(rows.total - used, 'observation')} of "
+            f"{rows.total:,} for missing values of {' or '.join(causes)}."
+        )
     if overview.n_incomplete and grid.size > 1:
         yield (
             f"Where an outcome was missing ({outcomes_text(overview.n_incomplete, grid.labels, grid.dims)}), the "
@@ -107,6 +122,16 @@ def _model(overview: Overview) -> Iterator[str]:
         yield f"Outcomes without a result were left out of all tests: {'; '.join(failed)}."
     if specification.robust:
         yield from _robust(specification.robust)
+    if specification.cluster:
+        yield (
+            f"Standard errors were cluster-robust ({specification.vcov}), "
+            f"with {specification.cluster} as the clusters, "
+            f"and {_CLUSTER_DF[str(specification.vcov)]}."
+        )
+    elif specification.vcov:
+        yield f"Standard errors were heteroscedasticity-consistent ({specification.vcov})."
+    if "prior" in fit.extras:
+        yield fit.extras["prior"].attrs["methods"]
 
 
 def _robust(robust: Robust) -> Iterator[str]:
@@ -127,28 +152,24 @@ def _robust(robust: Robust) -> Iterator[str]:
         "Parametric p-values were calibrated by simulating the statistic's null distribution for this design "
         "under Gaussian errors, except where the sample was so large that the t or F distribution held."
         if robust.calibrate
-        else "Parametric p-values came from the t or F distribution without calibration, which is liberal in small samples."
+        else "Parametric p-values came from the t or F distribution, uncalibrated, which is liberal in small samples."
     )
 
 
 def _test(result: xr.Dataset) -> str:
-    """Other analyses describe themselves, in attrs["methods"]."""
-    name = result.attrs.get("test")
-    if name == "t":
-        return f"{_SIDES.get(result.attrs.get('alternative', ''), '')}t test"
-    return "" if not name or (name != "F" and _added(result)) else f"{name} test".replace("test test", "test")
+    """Analyses other than a contrast's test describe themselves, in attrs["methods"]."""
+    attrs = result.attrs
+    if attrs.get("test") not in ("t", "F") or attrs.get("hypothesis_kind") == "conjunction":
+        return ""
+    return "F test" if attrs["test"] == "F" else f"{_SIDES.get(attrs.get('alternative', ''), '')}t test"
 
 
-def _added(result: xr.Dataset) -> str:
-    return str(result.attrs.get("methods", ""))
-
-
-def _correction(result: xr.Dataset, alpha: float | None) -> str:
+def _correction(result: xr.Dataset, alpha: float | None, several: bool) -> str:
     if "p" not in result or result["p"].size == 1:
         return ""
     level = level_of(result, alpha)
     if "p_adj" not in result:
-        many = set(result["p"].dims) - {"term", "pair", "statistic"}
+        many = several and set(result["p"].dims) - set(APART)
         return "P-values were not corrected for the number of outcomes." if many else ""
     if (method := result.attrs.get("correction")) not in CORRECTIONS:
         return f"Results were called significant at a corrected p of at most {level:g}."

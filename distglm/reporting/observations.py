@@ -1,6 +1,7 @@
 """Plots of the observations: the design, one outcome's fit, and which observations stand out."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
+from scipy import special
 
 from distglm.errors import DistGLMError, unknown
 from distglm.model.fitted import Fit
@@ -27,8 +29,15 @@ from distglm.reporting.canvas import (
     new_figure,
     styled,
 )
-from distglm.reporting.excerpt import Excerpt, evenly, observation_labels, outcomes_of, sample_outcomes
-from distglm.reporting.findings import Finding
+from distglm.reporting.excerpt import (
+    Excerpt,
+    evenly,
+    observation_labels,
+    outcomes_of,
+    part_of,
+    sample_outcomes,
+)
+from distglm.reporting.family import Family
 
 _WEIGHTS = LinearSegmentedColormap.from_list("weight", ["#ffffff", BLUE])
 _NAMED = 12
@@ -36,8 +45,7 @@ _NAMED = 12
 
 def design(fit: Fit | Excerpt) -> Figure:
     """The design matrix, with each column scaled from its least value (light) to its greatest (dark)."""
-    excerpt = _with_design(fit)
-    x = excerpt.design()
+    x, names = _design_of(fit)
     span = np.ptp(x, axis=0)
     scaled = np.where(span > 0, (x - x.min(axis=0)) / np.where(span > 0, span, 1), x != 0)
     figure, axes = new_axes(HALF, 3.9, "", "observation")
@@ -54,7 +62,7 @@ def design(fit: Fit | Excerpt) -> Figure:
     axes.locator_params(axis="y", integer=True)
     name_ticks(
         axes.xaxis,
-        excerpt.fit.specification.design.names,
+        names,
         20,
         rotation=45,
         ha="right",
@@ -65,14 +73,13 @@ def design(fit: Fit | Excerpt) -> Figure:
 
 def correlations(fit: Fit | Excerpt) -> Figure:
     """Pearson's correlations among the columns of the design that vary."""
-    excerpt = _with_design(fit)
-    x = excerpt.design()
+    x, names = _design_of(fit)
     varies = np.ptp(x, axis=0) > 0
     if varies.sum() < 2:
         raise DistGLMError("The design has fewer than two columns that vary, so it has no correlations.")
-    r, names = np.corrcoef(x[:, varies].T), np.array(excerpt.fit.specification.design.names)[varies]
+    r, names = np.corrcoef(x[:, varies].T), names[varies]
     figure, axes = new_axes(HALF, 3.9)
-    add_colorbar(figure, axes.imshow(r, cmap="RdBu_r", vmin=-1, vmax=1), axes, "correlation")
+    add_colorbar(figure, axes.imshow(r, cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto"), axes, "correlation")
     name_ticks(axes.xaxis, names, 20, rotation=45, ha="right", rotation_mode="anchor")
     name_ticks(axes.yaxis, names, 20)
     for (row, column), value in np.ndenumerate(r) if len(r) <= 8 else ():
@@ -83,8 +90,14 @@ def correlations(fit: Fit | Excerpt) -> Figure:
     return figure
 
 
-def _with_design(fit: Fit | Excerpt) -> Excerpt:
-    return fit if isinstance(fit, Excerpt) else Excerpt.read(_checked(fit), outcomes_of(fit)[0][:1])
+def _design_of(fit: Fit | Excerpt) -> tuple[np.ndarray, np.ndarray]:
+    excerpt = fit if isinstance(fit, Excerpt) else Excerpt.read(_checked(fit), outcomes_of(fit)[0][:1])
+    x, names = excerpt.design()
+    if not x.size:
+        raise DistGLMError(
+            "There is no design to draw: no column is shared by all outcomes, or no early row is used."
+        )
+    return x, names
 
 
 def _checked(fit: Any) -> Fit:
@@ -112,10 +125,10 @@ def outcome(
     if against is not None and against not in variables:
         raise unknown("predictor", against, variables)
     if isinstance(at, xr.Dataset):
-        finding = Finding.of(at)
+        family = Family.of(at)
         index, against = (
-            position_in(fit, finding, finding.peak),
-            against or tested_variable(fit, finding.result),
+            position_in(fit, family, family.peak),
+            against or tested_variable(fit, family.result),
         )
     elif at is None and grid.size > 1:
         raise DistGLMError(
@@ -126,10 +139,10 @@ def outcome(
     return draw_outcome(Excerpt.read(fit, [index]), index, against)
 
 
-def position_in(fit: Fit, finding: Finding, index: int) -> int:
+def position_in(fit: Fit, family: Family, index: int) -> int:
     """A result may be a selection or a transposition of the fit's outcomes, so go by its labels."""
-    grid, result = fit.specification.grid, finding.result
-    cell = dict(zip(finding.dims, np.unravel_index(index, finding.shape), strict=True))
+    grid, result = fit.specification.grid, family.result
+    cell = dict(zip(family.dims, np.unravel_index(index, family.shape), strict=True))
     if all(dim in cell and result[dim].variable.equals(fit.status[dim].variable) for dim in grid.dims):
         return int(np.ravel_multi_index([cell[dim] for dim in grid.dims], grid.shape)) if grid.dims else 0
     labels = result.isel(cell).coords
@@ -184,11 +197,7 @@ def draw_outcome(excerpt: Excerpt, index: int, against: str | None) -> Figure:
     if against is None and len(formula.variables) == 1:
         against = formula.variables[0]
     figure, axes = new_axes(HALF, 3.3)
-    if (
-        against
-        and "varying" not in excerpt.fit.features
-        and (along := _draw_curve(axes, excerpt, index, against, used))
-    ):
+    if against and not formula.varying and (along := _draw_curve(axes, excerpt, index, against, used)):
         x, fitted = along
         styled(
             axes,
@@ -205,7 +214,7 @@ def draw_outcome(excerpt: Excerpt, index: int, against: str | None) -> Figure:
         axes.locator_params(axis="x", integer=True)
         styled(axes, "observation", name)
     y = fitted + residuals
-    shown = distinct_points(x, y, np.ones(x.size, bool))
+    shown = distinct_points(x, y)
     style: dict[str, Any] = {
         "s": 22 if shown.size < 500 else 5,
         "linewidths": 0.6 if shown.size < 500 else 0.2,
@@ -254,6 +263,17 @@ def _draw_curve(
     return x, on_curve + level
 
 
+def draw_residual_qq(excerpt: Excerpt, index: int) -> Figure:
+    scaled = excerpt.scaled_residuals(np.array([index]))[:, 0]
+    observed = np.sort(scaled[np.isfinite(scaled)])
+    expected = special.ndtri((np.arange(observed.size) + 0.5) / observed.size)
+    shown = distinct_points(expected, observed)
+    figure, axes = new_axes(HALF, 3.3, "normal quantile", "residual / sigma")
+    axes.axline((0, 0), slope=1, color=INK, linestyle="--", linewidth=0.8)
+    axes.plot(expected[shown], observed[shown], ".", color=BLUE)
+    return figure
+
+
 def outliers(fit: Fit) -> Figure:
     """The observations ranked by outlyingness, with the most outlying named.
 
@@ -262,7 +282,10 @@ def outliers(fit: Fit) -> Figure:
     """
     if "mean_weight" in _checked(fit).extras:
         weight = fit.mean_weight
-        labels = observation_labels(weight, fit.specification.dim, weight.size)
+        labelled = weight.to_dataset()
+        with suppress(DistGLMError):  # the ids may be in the data alone
+            labelled = part_of(fit, outcomes_of(fit)[0][:1])[1].variables.dataset
+        labels = observation_labels(labelled, fit.specification.dim, weight.size)
         return _draw_ranking(weight.values, labels, "mean robust weight", descending=False)
     if not (sample := sample_outcomes(fit)).size:
         raise DistGLMError("No outcome of this fit has residuals to compare.")
@@ -279,7 +302,7 @@ def _draw_ranking(scores: np.ndarray, labels: np.ndarray, label: str, descending
     figure = new_figure(WIDE, 2.8)
     everyone, worst = figure.subplots(1, 2, width_ratios=(3, 2))
     ranks, ranked = np.arange(1.0, order.size + 1), scores[order]
-    shown = distinct_points(ranks, ranked, np.ones(order.size, bool))
+    shown = distinct_points(ranks, ranked)
     styled(everyone, "observations, the most outlying first", label).plot(
         ranks[shown], ranked[shown], ".", color=BLUE
     )

@@ -54,26 +54,45 @@ class Overview:
     def n_incomplete(self) -> int:
         return int((self.n < self.fit.specification.rows.used).sum())
 
+    @property
+    def n_used(self) -> int:
+        """A lone outcome's missing values drop rows just as a predictor's do."""
+        specification = self.fit.specification
+        return int(self.n[0]) if specification.grid.size == self.n.size == 1 else specification.rows.used
+
     def facts(self) -> list[tuple[str, str]]:
         specification = self.fit.specification
         design, grid, rows = specification.design, specification.grid, specification.rows
         facts = [("Estimator", specification.estimator)]
-        if design.weights:
-            facts.append(("Weights", design.weights))
+        optional = {
+            "Variances": "moderated by empirical Bayes" if "moderated" in self.fit.features else None,
+            "Weights": design.weights or design.formula.varying_weights,
+            "Absorbed": design.formula.absorbed,
+            "By outcome": ", ".join(filter(None, [*design.formula.varying, design.formula.varying_weights])),
+        }
+        facts += [(name, value) for name, value in optional.items() if value]
         facts.append(
-            ("Observations", f"{rows.used:,}" + (f" of {rows.total:,}" if rows.used < rows.total else ""))
+            ("Observations", f"{self.n_used:,}" + (f" of {rows.total:,}" if self.n_used < rows.total else ""))
         )
         if grid.dims:
             shape = " \u00d7 ".join(
                 f"{dim} {size:,}" for dim, size in zip(grid.dims, grid.shape, strict=True)
             )
-            facts.append(("Outcomes", f"{self.n.size:,} with a result, of {shape}"))
+            facts.append(
+                (
+                    "Outcomes",
+                    f"{grid.size:,} ({shape if len(grid.dims) > 1 else grid.dims[0]}), "
+                    f"of which {self.n.size:,} have a result",
+                )
+            )
         aliased = (
             "; the coefficients are the minimum-norm solution" if self.fit.rank < design.n_columns else ""
         )
         facts.append(("Design", f"{counted(design.n_columns, 'column')} of rank {self.fit.rank}{aliased}"))
         if self.df.size:
-            facts.append(("Residual df", span_text(self.df)))
+            facts.append(
+                ("Posterior df" if "moderated" in self.fit.features else "Residual df", span_text(self.df))
+            )
         if grid.size == 1:
             scale = "Robust scale" if specification.robust else "Residual SD"
             facts += [(scale, text(self.fit.sigma.item())), ("R²", text(self.fit.r2.item()))]

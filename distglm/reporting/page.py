@@ -3,6 +3,7 @@
 import datetime
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,22 +15,27 @@ import xarray as xr
 
 from distglm import __version__
 from distglm.errors import DistGLMError
+from distglm.findings import Atlas, Labels, clusters
 from distglm.geometry import Volume, geometry_of
 from distglm.kernels.solution import Solution
 from distglm.model.data import Data
 from distglm.model.fitted import Fit
 from distglm.model.persistence import FIT_GROUP, load
-from distglm.reporting import observations
 from distglm.reporting.brains import Anatomy
-from distglm.reporting.excerpt import Excerpt, outcomes_of, sample_outcomes
-from distglm.reporting.findings import level_of
+from distglm.reporting.data_figures import figures_of_data
+from distglm.reporting.family import level_of
 from distglm.reporting.methods import methods
 from distglm.reporting.overview import Overview
-from distglm.reporting.sections import Options, Picture, Section, sections_of
-from distglm.reporting.tables import counted, place_text, templates
+from distglm.reporting.sections import Options, sections_of
+from distglm.reporting.tables import templates
 from distglm.storage.reading import OpenStore
 
 Results = str | os.PathLike | Fit | xr.Dataset | Sequence[xr.Dataset]
+
+_NO_FIT = (
+    "These results came without a fit, so this report leaves out the design, the account of dropped rows "
+    "and the figures of observations."
+)
 
 
 def report(
@@ -40,7 +46,9 @@ def report(
     data: Data | None = None,
     title: str | None = None,
     alpha: float | None = None,
-    atlas: Any = None,
+    atlas: Atlas | None = None,
+    labels: Labels | None = None,
+    resample: bool = False,
     background: str | os.PathLike | None = None,
     overwrite: bool = False,
 ) -> Path:
@@ -60,8 +68,8 @@ def report(
         The data of a store's fit, if they have moved or were never in a store.
     alpha
         The significance level; 0.05 by default.
-    atlas
-        Names the regions in the table of clusters, as in `clusters`.
+    atlas, labels, resample
+        Name the regions in the table of clusters, as in `clusters`.
     background
         An anatomical image to draw under slices, or ``"mni"`` for nilearn's template.
     """
@@ -69,17 +77,14 @@ def report(
     tests, fit = _gather(results, fit, data)
     for test in tests:
         level_of(test, alpha)
-    options = Options(alpha, _anatomy(tests, fit, background), partial(_clusters, atlas=atlas, alpha=alpha))
+    options = Options(
+        alpha,
+        _anatomy(tests, fit, background),
+        partial(_clusters, alpha=alpha, atlas=atlas, labels=labels, resample=resample),
+    )
     sections = [section for test in tests for section in sections_of(test, fit, options)]
     overview = Overview.of(fit) if fit else None
-    if fit is None:
-        model, outliers, left_out = (
-            [],
-            [],
-            "The results came without their fit, so this report has no design, no account of dropped rows and no figures of observations.",
-        )
-    else:
-        model, outliers, left_out = _from_data(fit, sections, insist=data is not None)
+    model, outliers, left_out = figures_of_data(fit, sections, data is not None) if fit else ([], [], _NO_FIT)
     page = (
         templates()
         .get_template("report.html")
@@ -140,14 +145,26 @@ def _gather(results: Results, fit: Fit | None, data: Data | None) -> tuple[list[
         raise DistGLMError(
             "There are no results to report on. Fit a model and test a hypothesis (--test) first."
         )
-    for test in tests if fit else ():
-        assert fit is not None
-        for name, own in (("formula", fit.formula), ("estimator", fit.specification.estimator)):
-            if test.attrs.get(name, own) != own:
-                raise DistGLMError(
-                    f"A result has the {name} {test.attrs[name]!r}, but the fit has {own!r}. A report covers one fit."
-                )
+    if fit is not None:
+        for test in tests:
+            _check_belongs(test, fit)
     return tests, fit
+
+
+def _check_belongs(test: xr.Dataset, fit: Fit) -> None:
+    """The methods paragraph describes the fit, so it would be false of another fit's result."""
+    for name, own in (("formula", fit.formula), ("estimator", fit.specification.estimator)):
+        if test.attrs.get(name, own) != own:
+            raise DistGLMError(
+                f"A result has the {name} {test.attrs[name]!r}, but the fit has {own!r}. A report covers one fit."
+            )
+    if "contrast" in test.attrs and "df" in test and not fit.features & {"sandwich", "clustered"}:
+        df = test["df"].where(test["p"].notnull()).values
+        if not np.isin(df[~np.isnan(df)], fit.df.values).all():
+            raise DistGLMError(
+                "A result's degrees of freedom are not the fit's, so it came from "
+                "other data or a moderated fit. A report covers one fit."
+            )
 
 
 def _anatomy(
@@ -164,7 +181,7 @@ def _anatomy(
     mean, whole = fit.gather("averaging", _mean)["mean"], geometry_of(grid.labels)
     # A mean that is never negative is of tissue or signal; that of contrast images shows no anatomy.
     if isinstance(whole, Volume) and grid.dims == whole.dims and not (mean < 0).any():
-        return Anatomy.of(whole.scatter(mean), whole.affine, "the mean of the outcome")
+        return Anatomy.of(whole.scatter(mean), whole.affine, "the mean of the outcome", (0.93, 0.62))
     return None
 
 
@@ -172,84 +189,10 @@ def _mean(solution: Solution) -> dict[str, np.ndarray]:
     return {"mean": solution["mean"]}
 
 
-def _clusters(result: xr.Dataset, atlas: Any, alpha: float | None) -> pd.DataFrame | None:
+def _clusters(result: xr.Dataset, alpha: float | None, **regions: Any) -> pd.DataFrame | None:
+    level = level_of(result, alpha) if "p_adj" in result and "cluster" not in result.data_vars else None
+    if regions["atlas"] is not None or regions["labels"] is not None or "cluster" in result.data_vars:
+        return clusters(result, alpha=level, **regions)
+    with suppress(DistGLMError):  # the neighbours may be unknown, as on a surface without a mesh
+        return None if geometry_of(result) is None else clusters(result, alpha=level)
     return None
-
-
-def _from_data(fit: Fit, sections: list[Section], insist: bool) -> tuple[list[Picture], list[Picture], str]:
-    """Add each section's strongest outcome. Gives the design's figures, the outliers' and what was left out."""
-    grid, weighed = fit.specification.grid, "mean_weight" in fit.extras
-    outliers = []
-    if weighed:
-        caption = "Each observation's robust weight, averaged over the outcomes. A bad scan or sample stands apart from the rest."
-        outliers.append(Picture.of(observations.outliers(fit), "Outlying observations", caption))
-    fitted, testable = outcomes_of(fit)
-    sample = fitted[:0] if weighed else sample_outcomes(fit)
-    peaks = [
-        (s, s.finding, observations.position_in(fit, s.finding, s.finding.peak))
-        for s in sections
-        if s.finding
-    ]
-    try:
-        excerpt = Excerpt.read(fit, [*sample, *(index for *_, index in peaks)] or fitted[:1])
-    except DistGLMError as error:
-        if insist:
-            raise
-        missing = (
-            "the design and the fit at the strongest outcome"
-            if weighed
-            else "the design, the fit at the strongest outcome and the outlying observations"
-        )
-        return (
-            [],
-            outliers,
-            f"This report leaves out {missing}, because the data could not be read. To include them, give the data with --data (data=). The cause: {error}",
-        )
-    note = excerpt.rows_note
-    for section, finding, index in peaks:
-        figure = observations.draw_outcome(excerpt, index, observations.tested_variable(fit, finding.result))
-        where = place_text(finding.places(np.array([finding.peak])))
-        caption = (
-            f"At {where}. It was picked for its strength, so it overstates the effect."
-            if grid.size > 1
-            else "The observations and the model's prediction."
-        )
-        if figure.axes[0].get_ylabel().endswith("adjusted"):
-            caption += " Values are adjusted for the other variables."
-        section.pictures.append(
-            Picture.of(figure, "Strongest outcome" if grid.size > 1 else "Fit", caption + note)
-        )
-    model = [
-        Picture.of(
-            observations.design(excerpt),
-            "Design",
-            f"Each column runs from its least value (light) to its greatest (dark).{note}",
-        )
-    ]
-    if (np.ptp(excerpt.design(), axis=0) > 0).sum() > 1:
-        model.append(
-            Picture.of(
-                observations.correlations(excerpt), "Correlations", f"Among the columns of the design.{note}"
-            )
-        )
-    if grid.size == testable.size == 1 and not peaks:
-        model.append(
-            Picture.of(
-                observations.draw_outcome(excerpt, 0, None),
-                "Fit",
-                f"The observations and the model's prediction.{note}",
-            )
-        )
-    if sample.size:
-        over = f"{'a sample of ' if sample.size < testable.size else ''}{counted(sample.size, 'outcome')}"
-        caption = (
-            f"The size of each observation's residuals over {over}, where about 1 is typical."
-            if grid.size > 1
-            else "The size of each observation's residual."
-        )
-        outliers.append(
-            Picture.of(
-                observations.draw_residual_sizes(excerpt, sample), "Outlying observations", caption + note
-            )
-        )
-    return model, outliers, ""

@@ -10,7 +10,7 @@ from matplotlib.colors import Normalize
 
 from distglm.errors import DistGLMError
 from distglm.reporting.canvas import INK, Figure, add_colorbar, literal
-from distglm.reporting.findings import Finding
+from distglm.reporting.family import Family
 from distglm.reporting.tables import place_text
 
 _FADED = 0.45
@@ -28,27 +28,27 @@ class Layer:
     scale: ScalarMappable
 
     @classmethod
-    def of(cls, finding: Finding, variable: str | None, dims: tuple[Any, ...]) -> "Layer":
-        name = variable or default_variable(finding)
-        everywhere = (finding.strength if name == "mlog10p" else finding[name]).astype(float)
-        peak = dict(zip(finding.dims, map(int, np.unravel_index(finding.peak, finding.shape)), strict=True))
+    def of(cls, family: Family, variable: str | None, dims: tuple[Any, ...]) -> "Layer":
+        name = variable or default_variable(family)
+        everywhere = (family.strength if name == "mlog10p" else family[name]).astype(float)
+        peak = dict(zip(family.dims, map(int, np.unravel_index(family.peak, family.shape)), strict=True))
         if not set(dims) <= set(peak):
-            raise DistGLMError(f"This map needs the dimensions {dims}, but the result has {finding.dims}.")
+            raise DistGLMError(f"This map needs the dimensions {dims}, but the result has {family.dims}.")
         cut = tuple(slice(None) if dim in dims else at for dim, at in peak.items())
-        kept = [dim for dim in finding.dims if dim in dims]
+        kept = [dim for dim in family.dims if dim in dims]
         values, significant = (
-            each.reshape(finding.shape)[cut].transpose([kept.index(dim) for dim in dims])
-            for each in (everywhere, finding.significant)
+            each.reshape(family.shape)[cut].transpose([kept.index(dim) for dim in dims])
+            for each in (everywhere, family.significant)
         )
-        places = finding.places(np.array([finding.peak]))
-        held = place_text(places[[dim for dim in finding.dims if dim not in dims and dim in places]])
+        places = family.where(np.array([family.peak]))
+        held = place_text(places[[dim for dim in family.dims if dim not in dims and dim in places]])
         return cls(
             values,
             significant,
             tuple(peak[dim] for dim in dims),
             held,
-            finding.label(name),
-            _scale(everywhere, name, finding),
+            family.label(name),
+            _scale(everywhere, name, family),
         )
 
     def colours(self, values: np.ndarray, significant: np.ndarray, under: Any = 0.93) -> np.ndarray:
@@ -66,14 +66,17 @@ class Layer:
         return figure
 
 
-def default_variable(finding: Finding) -> str:
-    return next((name for name in ("stat", "effect") if name in finding.result), "mlog10p")
+def default_variable(family: Family) -> str:
+    """A rank sum is not centred on zero, so it would not show an effect's direction."""
+    ranks = family.label("stat") in ("U", "V")
+    names = ("z", "z_score") if ranks else ("stat", "effect")
+    return next((name for name in names if name in family.result.data_vars), "mlog10p")
 
 
-def _scale(values: np.ndarray, name: str, finding: Finding) -> ScalarMappable:
+def _scale(values: np.ndarray, name: str, family: Family) -> ScalarMappable:
     finite = values[np.isfinite(values)]
     limit = float(np.abs(finite).max(initial=0)) or 1.0
-    if (finite < 0).any() or name == "effect" or finding.label(name) == "t":
+    if (finite < 0).any() or family.label(name) in ("effect", "t", "z", "z_score", "rho"):
         return ScalarMappable(Normalize(-limit, limit), "RdBu_r")
     return ScalarMappable(Normalize(0, limit), "YlOrRd")
 

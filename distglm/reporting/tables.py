@@ -1,5 +1,6 @@
 """Numbers and tables as text for a page, and the templates that escape it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import jinja2
 import numpy as np
 import pandas as pd
+
+_WORLD = ("x_mm", "y_mm", "z_mm")
 
 
 @dataclass(frozen=True)
@@ -17,27 +20,34 @@ class Table:
     caption: str = ""
 
     @classmethod
-    def of(cls, frame: pd.DataFrame, caption: str = "") -> "Table":
+    def of(cls, frame: pd.DataFrame, caption: str = "", labels: Collection = ()) -> "Table":
+        """The columns `labels` are coordinates."""
         names = [str(name) for name in frame.columns]
+        writers = [
+            label_text if name in labels else p_text if name == "p" or name.startswith("p_") else text
+            for name in names
+        ]
         rows = [
-            [
-                (p_text if name == "p" or name.startswith("p_") else text)(cell)
-                for name, cell in zip(names, row, strict=True)
-            ]
+            [write(cell) for write, cell in zip(writers, row, strict=True)]
             for row in frame.itertuples(index=False)
         ]
         return cls(names, rows, [dtype.kind in "iuf" for dtype in frame.dtypes], caption)
 
 
-def text(value: Any) -> str:
-    """Whole numbers in full, others to four digits, and a dash for what is missing."""
+def text(value: Any, digits: int = 4) -> str:
+    """Whole numbers in full, others to some digits, and a dash for what is missing."""
     if isinstance(value, np.datetime64):
         value = pd.Timestamp(value)
     if np.ndim(value) == 0 and pd.isna(value):
         return "\u2013"
     if isinstance(value, float | np.floating):
-        return f"{value:.0f}" if 1e4 <= abs(value) < 1e10 else f"{value + 0:.4g}"
+        return f"{value:.0f}" if 10**digits <= abs(float(value)) < 1e10 else f"{value + 0:.{digits}g}"
     return str(value).removesuffix(" 00:00:00")
+
+
+def label_text(value: Any) -> str:
+    """A coordinate, with enough digits to tell it from its neighbours."""
+    return text(value, 7)
 
 
 def p_text(p: Any) -> str:
@@ -51,9 +61,12 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 
 def place_text(places: pd.DataFrame) -> str:
-    """The first row of `Finding.places`."""
-    cells = {str(name): text(column.iloc[0]) for name, column in places.items()}
-    world = [cells.pop(name) for name in ("x_mm", "y_mm", "z_mm") if name in cells]
+    """The first row of `Family.where`."""
+    cells = {
+        str(name): (text if name in _WORLD else label_text)(column.iloc[0])
+        for name, column in places.dropna(axis=1).items()
+    }
+    world = [cells.pop(name) for name in _WORLD if name in cells]
     parts = [f"{name} {cell}" for name, cell in cells.items()]
     return ", ".join([*parts, *([f"({', '.join(world)}) mm"] if world else [])])
 

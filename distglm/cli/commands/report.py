@@ -7,6 +7,7 @@ import argparse
 from pathlib import Path
 
 from distglm.cli.analysis import read_data
+from distglm.cli.commands.clusters import add_atlas_arguments, atlas_options
 from distglm.cli.commands.ingest import add_table_arguments
 from distglm.cli.options import add_cluster_options, cluster
 
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace an existing report")
     parser.add_argument("--title", help="the page's heading")
     parser.add_argument("--alpha", type=float, help="the significance level (default: 0.05)")
-    parser.add_argument("--atlas", metavar="FILE", help="an image of regions, to name the clusters")
+    add_atlas_arguments(parser)
     parser.add_argument(
         "--background", metavar="FILE", help="an anatomical image for slices, or 'mni' (needs nilearn)"
     )
@@ -29,7 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from distglm.reporting.page import report
 
-    options = {name: getattr(args, name) for name in ("title", "alpha", "atlas", "background", "overwrite")}
+    options = {
+        name: getattr(args, name) for name in ("title", "alpha", "background", "overwrite")
+    } | atlas_options(args)
     out = args.out or f"{Path(args.results).resolve().stem}.html"
     with cluster(args):
         print(report(args.results, out, data=read_data(args) if args.data else None, **options))

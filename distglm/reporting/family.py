@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from distglm.errors import DistGLMError, unknown
-from distglm.geometry import Grayordinates, Surface, Volume, geometry_of
+from distglm.geometry import Masked, Surface, geometry_of, places
 
 APART = ("term", "pair", "statistic")
 _LEADING = ("effect", "se", "ci_low", "ci_high", "value", "ss", "stat", "df_num", "df")
@@ -35,8 +35,15 @@ def deciding_p(result: xr.Dataset) -> str:
 
 
 def stat_label(result: xr.Dataset) -> str:
-    test = str(result.attrs.get("test", ""))
-    return "F" if "df_num" in result else "t" if test == "t" or {"se", "df"} <= set(result) else "statistic"
+    if "stat" in result and "symbol" in result["stat"].attrs:
+        return str(result["stat"].attrs["symbol"])
+    is_t = result.attrs.get("test") == "t" or {"se", "df"} <= set(result)
+    return "F" if "df_num" in result else "t" if is_t else "statistic"
+
+
+def adjusted_over_pairs(result: xr.Dataset) -> bool:
+    """Whether `p` itself allows for several comparisons, and so is not uniform under the null."""
+    return result.attrs.get("adjust", "none") != "none"
 
 
 def columns_of(result: xr.Dataset, dims: tuple[Hashable, ...]) -> list[str]:
@@ -47,7 +54,7 @@ def columns_of(result: xr.Dataset, dims: tuple[Hashable, ...]) -> list[str]:
     return [*(name for name in _LEADING if name in names), *others, *p_values]
 
 
-class Finding:
+class Family:
     """A result with one p-value for each outcome. Positions are those in the flattened outcomes."""
 
     def __init__(self, result: xr.Dataset, alpha: float | None = None) -> None:
@@ -60,8 +67,8 @@ class Finding:
         self._values: dict[str, np.ndarray] = {}
 
     @classmethod
-    def of(cls, result: "xr.Dataset | Finding", alpha: float | None = None) -> "Finding":
-        if isinstance(result, Finding):
+    def of(cls, result: "xr.Dataset | Family", alpha: float | None = None) -> "Family":
+        if isinstance(result, Family):
             return result
         if not isinstance(result, xr.Dataset) or "p" not in result:
             raise DistGLMError(
@@ -84,7 +91,8 @@ class Finding:
 
     @cached_property
     def tested(self) -> np.ndarray:
-        return np.isfinite(self["p"])
+        """A small-volume correction leaves the outcomes outside its region without `p_adj`."""
+        return np.isfinite(self["p"]) & np.isfinite(self[deciding_p(self.result)])
 
     @cached_property
     def significant(self) -> np.ndarray:
@@ -92,7 +100,12 @@ class Finding:
 
     @property
     def criterion(self) -> str:
-        return f"{'corrected' if 'p_adj' in self.result else 'uncorrected'} p ≤ {self.alpha:g}"
+        if "p_adj" in self.result:
+            of_clusters = str(self.result.attrs.get("statistic")).startswith("cluster")
+            kind = "cluster-corrected" if of_clusters else "corrected"
+        else:
+            kind = "pair-adjusted" if adjusted_over_pairs(self.result) else "uncorrected"
+        return f"{kind} p ≤ {self.alpha:g}"
 
     @cached_property
     def strength(self) -> np.ndarray:
@@ -107,7 +120,7 @@ class Finding:
     def strongest(self, count: int) -> np.ndarray:
         """By the p-value that decides significance, and among its ties by the uncorrected one."""
         tested = np.flatnonzero(self.tested)
-        p = np.nan_to_num(self[deciding_p(self.result)][tested], nan=1)
+        p = self[deciding_p(self.result)][tested]
         if tested.size > count:
             near = p <= np.partition(p, count - 1)[count - 1]
             tested, p = tested[near], p[near]
@@ -119,25 +132,19 @@ class Finding:
             raise DistGLMError("No outcome of this result could be tested, so there is nothing to plot.")
         return int(self.strongest(1)[0])
 
-    def places(self, index: np.ndarray) -> pd.DataFrame:
+    def where(self, index: np.ndarray) -> pd.DataFrame:
         """Where some outcomes lie: their labels, or their millimetres in a brain."""
         columns: dict[Any, Any] = {}
         geometry = self.geometry
         for dim, at in zip(self.dims, np.unravel_index(index, self.shape) if self.dims else (), strict=True):
-            if not isinstance(geometry, Volume | Surface | Grayordinates) or dim != geometry.dim:
-                columns[dim] = self.result[dim].values[at]
-            elif isinstance(geometry, Grayordinates):
-                names = [name.removeprefix("CIFTI_STRUCTURE_").lower() for name in geometry.structures]
-                columns["structure"] = np.array(names)[geometry.gather(geometry.structure)[at]]
-                columns[dim] = geometry.index[at]
+            if isinstance(geometry, Masked) and dim == geometry.dim:
+                some = replace(geometry, index=geometry.index[at])
+                columns |= {dim: some.index} if isinstance(geometry, Surface) else {}
+                columns |= {name: each for name, each in places(some).items() if name not in ("i", "j", "k")}
             else:
-                if isinstance(geometry, Surface):
-                    columns[dim] = geometry.index[at]
-                if isinstance(geometry, Volume) or geometry.points is not None:
-                    world = replace(geometry, index=geometry.index[at]).world().round(1)
-                    columns |= zip(("x_mm", "y_mm", "z_mm"), world.T, strict=True)
+                columns[dim] = self.result[dim].values[at]
         return pd.DataFrame(columns, index=range(len(index)))
 
     def table(self, index: np.ndarray) -> pd.DataFrame:
         values = pd.DataFrame({name: self[name][index] for name in columns_of(self.result, self.dims)})
-        return pd.concat([self.places(index), values.rename(columns={"stat": self.label("stat")})], axis=1)
+        return pd.concat([self.where(index), values.rename(columns={"stat": self.label("stat")})], axis=1)
