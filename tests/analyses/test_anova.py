@@ -54,7 +54,9 @@ def indicators(frame, term):
     numbers = frame[[name for name in term if frame[name].dtype.kind == "f"]].prod(axis=1).to_numpy()
     factors = [name for name in term if frame[name].dtype.kind != "f"]
     cells = itertools.product(*(sorted(frame[name].unique()) for name in factors))
-    return np.column_stack([numbers * (frame[factors] == list(cell)).all(axis=1).to_numpy() for cell in cells])
+    return np.column_stack(
+        [numbers * (frame[factors] == list(cell)).all(axis=1).to_numpy() for cell in cells]
+    )
 
 
 def plain_test(frame, terms, term, kind, weights=None):
@@ -254,3 +256,60 @@ def test_commands(tmp_path, capsys):
     assert main(["anova", out]) == 0
     assert main(["pairwise", data, formula, "--factor", "sight"]) == 2
     assert "Did you mean 'site'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "options", [{"vcov": "HC3"}, {"cluster": "group"}, {"cluster": "group", "vcov": "CR1"}]
+)
+def test_sandwich_fits_agree_with_their_own_tests(options):
+    ds = gappy().assign(group=("obs", np.arange(90) % 17))
+    fit = dg.fit("y ~ age + sex + site", ds, **options)
+    for kind, term in [(1, "site"), (2, "age"), (2, "sex"), (3, "site")]:
+        assert_allclose(fit.anova(kind).p.sel(term=term), fit.test(term).p, rtol=1e-8)
+    pair, expected = fit.pairwise("site", adjust="none").sel(pair="C - A", drop=True), fit.test("site[T.C]")
+    assert_same(pair.drop_vars("p_unadjusted").isel(u=[0, 1, 2, 4]), expected.isel(u=[0, 1, 2, 4]), rtol=1e-8)
+    assert pair.status[3] == Status.NOT_ESTIMABLE
+    mean = fit.means(at={"age": 0, "sex": "F", "site": "A"})
+    assert_allclose(mean.ci_low, fit.test("Intercept").ci_low, rtol=1e-8)
+    assert_allclose(fit.goodness().p, fit.test(["age", "sex", "site"]).p, rtol=1e-8)
+    assert_same(effect_size(fit, "age"), effect_size(dg.fit("y ~ age + sex + site", ds), "age"))
+
+
+def test_an_absorbed_factor_gives_the_results_of_an_expanded_one():
+    ds = gappy().assign(group=("obs", np.arange(90) % 7))
+
+    def everything(**options):
+        fit = dg.fit("y ~ C(group) + age + sex * site", ds, weights="w", **options)
+        tables = [fit.anova(kind).sel(term=["age", "sex", "site", "sex:site"]) for kind in (1, 2, 3)]
+        nested = fit.compare(dg.fit("y ~ C(group) + age", ds, weights="w", **options))
+        return [*tables, nested, fit.pairwise("site", by="sex"), fit.goodness(), fit.moderate().test("age")]
+
+    for result, expected in zip(everything(absorb="group"), everything(), strict=True):
+        assert_same(result, expected, rtol=1e-7)
+    with pytest.raises(dg.DistGLMError, match="absorbed"):
+        dg.fit("y ~ site", ds, absorb="group").means("site")
+
+
+def test_weights_and_covariates_that_differ_by_outcome():
+    ds, rng = gappy(), np.random.default_rng(3)
+    ds = ds.assign(
+        gm=ds.y.copy(data=rng.normal(5, 1, ds.y.shape)), w=ds.y.copy(data=rng.uniform(1, 3, ds.y.shape))
+    )
+
+    def everything(data):
+        fit = dg.fit("y ~ gm + age + sex * site", data, weights="w")
+        nested = fit.compare(dg.fit("y ~ age", data, weights="w"))
+        means = [fit.pairwise("site", by="sex"), fit.means("site", at={"gm": 5})]
+        return [
+            *(fit.anova(kind) for kind in (1, 2, 3)),
+            nested,
+            *means,
+            fit.goodness(),
+            effect_size(fit, "gm"),
+        ]
+
+    results = everything(ds)
+    for k in range(3):
+        for result, expected in zip(results, everything(ds.isel(u=k)), strict=True):
+            assert_same(result.isel(u=k), expected, rtol=1e-7)
+    assert_same(*(dg.fit("y ~ gm + site", each).vif().squeeze() for each in (ds.isel(u=[1]), ds.isel(u=1))))

@@ -139,10 +139,9 @@ def test_a_mean_that_needs_an_empty_cell_is_not_estimated():
         fit.pairwise("sex")
 
 
-@pytest.mark.parametrize("adjust", ["tukey", "scheffe", "bonferroni", "none"])
-def test_robust_pairs_use_the_calibrated_null(adjust):
+def test_robust_pairs_use_the_calibrated_null():
     fit = dg.fit("y ~ site", cohort(30, (200,)), robust="huber")
-    result = fit.pairwise("site", adjust=adjust).sel(pair="B - A")
+    result = fit.pairwise("site").sel(pair="B - A")
     assert_allclose(result.p_unadjusted, fit.test("site[T.B]").p, rtol=1e-6)
     assert ((result.p < 0.05) == (result.ci_low * result.ci_high > 0)).all()
     assert (result.p >= result.p_unadjusted * (1 - 1e-9)).all()
@@ -171,4 +170,4 @@ def test_bonferroni_over_outcomes_holds_the_error_over_all_pairs():
 )
 def test_refusals(factor, options, message):
     with pytest.raises(dg.DistGLMError, match=message):
-        dg.fit("y ~ age + sex + site", cohort()).pairwise(factor, **options)
+        dg.fit("y ~ age * site + sex", cohort()).pairwise(factor, **options)

@@ -39,9 +39,10 @@ def anova(fit: "Fit", type: int | str = 2) -> xr.Dataset:
     Returns
     -------
     ``ss stat df_num df p mlog10p z eta2_partial status`` on `term`, and each outcome's `ss_residual`.
-    Robust and sandwich fits get Wald tests, which have no sums of squares.
+    Robust and sandwich fits get Wald tests, which have no sums of squares, of the hypotheses that least
+    squares would test without gaps. An absorbed factor has no row, and comes before all terms.
     """
-    fit.require("ANOVA", "weights", "moderated", "absorbed", *WALD)
+    fit.require("ANOVA", "weights", "moderated", "absorbed", "varying", *WALD)
     design, basis = fit.specification.design, fit.specification.basis
     number, terms = check_request(design, type)
     if wald := bool(fit.features & WALD):
@@ -55,6 +56,8 @@ def anova(fit: "Fit", type: int | str = 2) -> xr.Dataset:
         arrays = fit.gather("testing", _table, [_marginal(design, basis, term) for term in terms])
     name, adjusted = _TYPES[number]
     methods = f"Each term was tested by {'a Wald' if wald else 'an'} F test {adjusted} (Type {name})."
+    if design.formula.absorbed:
+        methods += f" All tests were adjusted for {design.formula.absorbed}."
     attrs = attributes(fit, f"Type {name} ANOVA", "each term", methods) | {"type": number}
     return fit.specification.grid.dataset(arrays, {"term": [design.term_names[k] for k in terms]}, attrs)
 

@@ -14,7 +14,7 @@ from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
 from distglm.model.analyses.anova import columns_of
 from distglm.model.analyses.nesting import constraints
-from distglm.model.analyses.results import WALD, attributes, f_tests, status_of, wald_test
+from distglm.model.analyses.results import WALD, attributes, f_tests, is_weighted, status_of, wald_test
 
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 def goodness(fit: "Fit") -> xr.Dataset:
     """How well the model fits each outcome, as R reports it for an ``lm``.
 
-    No data are read, unless a weighted outcome has gaps: its likelihood needs the weights of its own rows.
+    No data are read, unless outcomes differ in their weights or a weighted one has gaps: a likelihood
+    needs the weights of its own rows.
 
     Returns
     -------
@@ -31,17 +32,20 @@ def goodness(fit: "Fit") -> xr.Dataset:
     ``stat df_num df p mlog10p z status``. AIC and BIC count the variance as a parameter. With sandwich
     errors the test is Wald's.
     """
-    fit.require("Goodness of fit", "weights", "sandwich", "clustered")
+    fit.require("Goodness of fit", "weights", "absorbed", "varying", "sandwich", "clustered")
     specification = fit.specification
     basis, rows = specification.basis, specification.rows
-    arrays = fit.gather("judging the fit", _goodness, basis.centring.active)
+    formula, tested = specification.design.formula, "all terms"
+    arrays = fit.gather("judging the fit", _goodness, basis.centring.active or bool(formula.absorbed))
     if fit.features & WALD:
+        tested += f" but {formula.absorbed}" if formula.absorbed else ""
         constant = basis.centring.constant
         arrays |= wald_test(
             fit, estimable_combinations(np.eye(constant.size), np.vstack([basis.null, constant]))[0]
         )
     log_weights: float | np.ndarray = rows.log_weights
-    if "weights" in fit.features and (np.isfinite(arrays["loglik"]) & (arrays["n"] < rows.used)).any():
+    gaps = (np.isfinite(arrays["loglik"]) & (arrays["n"] < rows.used)).any()
+    if formula.varying_weights or (is_weighted(fit) and gaps):
         logs = xr.ufuncs.log(fit.weights).sum(specification.dim)
         log_weights = logs.transpose(*specification.grid.dims).values.ravel()
     arrays["loglik"] += log_weights / 2
@@ -49,16 +53,13 @@ def goodness(fit: "Fit") -> xr.Dataset:
     arrays["bic"] -= log_weights
     methods = (
         "Fit was summarised by R squared, the Gaussian log-likelihood, AIC and BIC, "
-        f"and all terms were tested together by {'a Wald' if fit.features & WALD else 'an'} F test."
+        f"and {tested} were tested together by {'a Wald' if fit.features & WALD else 'an'} F test."
     )
-    return specification.grid.dataset(arrays, attrs=attributes(fit, "overall F", "all terms", methods))
+    return specification.grid.dataset(arrays, attrs=attributes(fit, "overall F", tested, methods))
 
 
 def _goodness(solution: Solution, centred: bool) -> dict[str, np.ndarray]:
-    n, rss, roots = solution["n"], solution["rss"], solution.gram_roots
-    rank = (
-        solution["coef"].shape[1] - np.bincount(roots.null_pattern, minlength=len(roots.table))[roots.pattern]
-    )
+    n, rss, rank = solution["n"], solution["rss"], solution["n"] - solution["df"]
     test = f_tests(solution, np.maximum(solution["tss"] - rss, 0)[:, None], (rank - centred)[:, None])
     with np.errstate(all="ignore"):
         deviance = np.where(rss > 0, n * (np.log(2 * np.pi * rss / n) + 1), np.nan)
@@ -87,7 +88,7 @@ def compare(fit: "Fit", other: "Fit") -> xr.Dataset:
     if not isinstance(other, type(fit)):
         raise DistGLMError(f"compare needs another Fit, not a {type(other).__name__}.")
     for each in (fit, other):
-        each.require("Comparing models", "weights")
+        each.require("Comparing models", "weights", "absorbed", "varying")
     small, large = sorted((fit, other), key=lambda each: each.rank)
     _check_same_rows(small, large)
     reduced, full = (each.gather("comparing models", _totals) for each in (small, large))
@@ -126,7 +127,12 @@ def _check_same_rows(small: "Fit", large: "Fit") -> None:
     _require_same(list(a.design.formula.outcomes) == list(b.design.formula.outcomes), "different outcomes")
     same_grid = (a.grid.dims, a.grid.shape) == (b.grid.dims, b.grid.shape)
     _require_same(same_grid and a.grid.labels.equals(b.grid.labels), "different dimensions or coordinates")
-    _require_same(a.design.weights == b.design.weights, "different weights")
+    weights = {each.design.weights or each.design.formula.varying_weights for each in (a, b)}
+    _require_same(len(weights) == 1, "different weights")
+    if a.design.formula.absorbed != b.design.formula.absorbed:
+        raise DistGLMError(
+            "To be compared, models must absorb the same factor, or be fitted with absorb=False."
+        )
     _require_same(
         (a.rows.total, a.rows.used) == (b.rows.total, b.rows.used),
         f"{a.rows.used} of {a.rows.total} rows and {b.rows.used} of {b.rows.total}. "
@@ -155,7 +161,7 @@ def vif(fit: "Fit") -> xr.Dataset:
     On `term`: `vif`, generalised for a term with `df_num` columns (Fox and Monette 1992); `se_inflation`,
     its 2 * `df_num`-th root, which is comparable between terms; and `status`.
     """
-    fit.require("Variance inflation", "weights", "moderated", *WALD)
+    fit.require("Variance inflation", "weights", "moderated", "varying", *WALD)
     design, basis = fit.specification.design, fit.specification.basis
     if design.formula.terms[0] or len(design.formula.terms) == 1:
         raise DistGLMError("Variance inflation needs a model with an intercept and at least one term.")
@@ -166,7 +172,7 @@ def vif(fit: "Fit") -> xr.Dataset:
     columns = [columns_of(design, term) for term in range(1, len(design.formula.terms))]
     arrays = fit.gather("measuring collinearity", _inflation, basis, columns)
     methods = "Collinearity was measured by each term's generalised variance inflation factor (Fox and Monette 1992)."
-    attrs = attributes(fit, "variance inflation", "each term", methods) | {"methods": methods}
+    attrs = attributes(fit, "variance inflation", "each term", methods, moderated=False)
     return fit.specification.grid.dataset(arrays, {"term": design.term_names[1:]}, attrs)
 
 

@@ -8,7 +8,7 @@ import xarray as xr
 from distglm.kernels.contrasts import Contrast
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status
-from distglm.model.analyses.results import attributes
+from distglm.model.analyses.results import attributes, is_weighted
 from distglm.model.hypothesis import resolve
 
 if TYPE_CHECKING:
@@ -26,12 +26,12 @@ def effect_size(fit: "Fit", h: Any) -> xr.Dataset:
     `cohens_d`, the effect over the residual standard deviation. A weighted fit has no single standard
     deviation, and so no `cohens_d`.
     """
-    fit.require("An effect size", "weights", "moderated", "absorbed", "sandwich", "clustered")
+    fit.require("An effect size", "weights", "moderated", "absorbed", "varying", "sandwich", "clustered")
     specification = fit.specification
     hypothesis = resolve(h, specification.design, specification.basis)
     contrast = Contrast.of(specification.basis, hypothesis.weights, hypothesis.target)
     arrays = fit.gather("measuring effects", _sizes, contrast, hypothesis.joint)
-    if "weights" in fit.features:
+    if is_weighted(fit):
         arrays.pop("cohens_d", None)
     methods = (
         "Partial eta squared is the effect's sum of squares over itself plus the residual sum of squares."
@@ -40,7 +40,7 @@ def effect_size(fit: "Fit", h: Any) -> xr.Dataset:
         methods += " The partial correlation is its root, with the effect's sign."
     if "cohens_d" in arrays:
         methods += " Cohen's d is the effect over the residual standard deviation."
-    attrs = attributes(fit, "effect size", hypothesis.text, methods) | {"methods": methods}
+    attrs = attributes(fit, "effect size", hypothesis.text, methods, moderated=False)
     return specification.grid.dataset(arrays, attrs=attrs)
 
 

@@ -50,7 +50,7 @@ def means(
     -------
     ``estimate se ci_low ci_high df status``. A mean that needs an empty cell is NaN.
     """
-    fit.require("Estimating marginal means", "weights", "moderated", *WALD)
+    fit.require("Estimating marginal means", "weights", "moderated", "varying", *WALD)
     check_level(level)
     grid = ReferenceGrid.of(fit.specification.design, [*_listed(by), *_listed(*factors)], at)
     weights = grid.weights.reshape(-1, grid.weights.shape[-1])
@@ -95,7 +95,7 @@ def pairwise(
     all pairs and outcomes. For a false discovery rate over both, correct the result of ``adjust="none"``.
     Correcting adjusted p over the pairs again is valid, but conservative.
     """
-    fit.require("Comparing pairs", "weights", "moderated", *WALD)
+    fit.require("Comparing pairs", "weights", "moderated", "varying", "absorbed", *WALD)
     check_level(level)
     axes, weights, n_means, grid = plan_pairs(fit.specification.design, factor, by, at, adjust)
     estimates = _Estimates(fit, weights, "differences")
@@ -120,7 +120,7 @@ def plan_pairs(
     if not isinstance(adjust, str) or adjust not in _ADJUSTED:
         raise unknown("adjustment", adjust, _ADJUSTED)
     factors = _listed(factor)
-    grid = ReferenceGrid.of(design, [*factors, *_listed(by)], at)
+    grid = ReferenceGrid.of(design, [*factors, *_listed(by)], at, compared=factors)
     names = list(grid.axes)
     cells = [
         ":".join(map(_text, cell))
@@ -169,20 +169,24 @@ class _Estimates:
             for k in (np.flatnonzero(self.estimable).tolist() if fit.features & WALD else ())
         }
 
-    def of(self, solution: Solution) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Estimates, standard errors and statuses."""
-        status = status_of(solution, self.estimable & ~self.contrast.lost(solution.roots["cov"]))
+    def of(self, solution: Solution) -> tuple[np.ndarray, np.ndarray, np.ndarray, dict[int, Null]]:
+        """Estimates, standard errors, statuses, and the null distributions that are not t on the fit's df."""
+        known = self.estimable & ~self.contrast.undetermined(solution)
+        with np.errstate(all="ignore"):
+            nulls = {k: null_of(solution) for k, null_of in self.nulls.items()}
+        for k, null in nulls.items():
+            known[:, k] &= ~np.isnan(null.df)
+        status = status_of(solution, known)
         effect, se = self.contrast.effects(solution), self.contrast.standard_errors(solution)
         effect[status != Status.OK] = se[status != Status.OK] = np.nan
-        return effect, se, status
+        return effect, se, status, nulls
 
 
 def _means(solution: Solution, estimates: _Estimates, level: float) -> dict[str, np.ndarray]:
-    effect, se, status = estimates.of(solution)
+    effect, se, status, nulls = estimates.of(solution)
     df = np.repeat(solution["df"][:, None], effect.shape[1], axis=1)
     margin = se * distributions.t_quantile(1 - level, solution["df"])[:, None]
-    for k, null_of in estimates.nulls.items():
-        null = null_of(solution)
+    for k, null in nulls.items():
         df[:, k], margin[:, k] = (
             null.df,
             se[:, k] * distributions.t_quantile(null.nominal_p(1 - level), null.df),
@@ -200,20 +204,19 @@ def _means(solution: Solution, estimates: _Estimates, level: float) -> dict[str,
 def _pairs(
     solution: Solution, estimates: _Estimates, n_means: int, adjust: str, level: float
 ) -> dict[str, np.ndarray]:
-    effect, se, status = estimates.of(solution)
+    effect, se, status, nulls = estimates.of(solution)
     stat, n_pairs = effect / se, math.comb(n_means, 2)
     df = np.repeat(solution["df"][:, None], effect.shape[1], axis=1)
     log_t, log_p, critical = (np.full(stat.shape, np.nan) for _ in range(3))
     for start in range(0, stat.shape[1], n_pairs):
         part = slice(start, start + n_pairs)
         family = pairs.Family.of(adjust, n_means, status[:, part] == Status.OK)
-        if not estimates.nulls:
+        if not nulls:
             log_t[:, part], log_p[:, part] = family.log_p(stat[:, part], solution["df"])
             critical[:, part] = family.critical(1 - level, solution["df"])[:, None]
-        for k in estimates.nulls.keys() & range(part.start, part.stop):
-            null = estimates.nulls[k](solution)
-            df[:, k] = null.df
-            log_t[:, k], log_p[:, k], critical[:, k] = family.under(null, stat[:, k], 1 - level)
+        for k in nulls.keys() & range(part.start, part.stop):
+            df[:, k] = nulls[k].df
+            log_t[:, k], log_p[:, k], critical[:, k] = family.under(nulls[k], stat[:, k], 1 - level)
     return {
         "effect": effect,
         "se": se,

@@ -23,6 +23,11 @@ def constraints(small: "Fit", large: "Fit") -> Contrast:
     if _shares_columns(inner, outer):
         zeroed = np.eye(outer.n_columns)[np.isin(outer.names, inner.names, invert=True)]
         return Contrast.of(basis, estimable_combinations(zeroed, basis.null)[0] @ zeroed).orthonormal()
+    if inner.formula.varying or outer.formula.varying or outer.formula.absorbed:
+        raise DistGLMError(
+            "With an absorbed factor or covariates that differ by outcome, the larger model must have every "
+            f"column of the smaller, but {large.formula!r} lacks some of {small.formula!r}."
+        )
     tables = [fit.origin.data(fit.specification, fit.summaries)[0].table for fit in (small, large)]
     both = Table({**tables[0].columns, **tables[1].columns}, tables[1].n_obs)
     models = [(outer, basis), (inner, small.specification.basis)]

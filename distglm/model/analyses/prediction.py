@@ -21,7 +21,7 @@ from distglm.kernels.contrasts import Contrast
 from distglm.kernels.distributions import t_quantile
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import testable
-from distglm.model.analyses.results import WALD, attributes, check_level
+from distglm.model.analyses.results import WALD, attributes, check_level, is_weighted
 from distglm.model.data import Data, Variables, _plain
 from distglm.model.design import Design, RowFilter
 from distglm.model.survey import is_text
@@ -51,7 +51,13 @@ def predict(fit: "Fit", new_data: Data, level: float = 0.95, *, dim: str | None 
     A weighted fit has prediction intervals only if `new_data` has the weights. Robust and clustered fits
     have no intervals, and sandwich fits none for a new value.
     """
-    fit.require("Prediction", "weights", "moderated", *WALD)
+    fit.require(
+        "Prediction",
+        "weights",
+        "moderated",
+        *WALD,
+        *(() if fit.specification.design.formula.varying else ["varying"]),
+    )
     check_level(level)
     specification = fit.specification
     grid, design = specification.grid, specification.design
@@ -65,7 +71,7 @@ def predict(fit: "Fit", new_data: Data, level: float = 0.95, *, dim: str | None 
         2
         if fit.features & {"robust", "clustered"}
         else 4
-        if fit.features & WALD or weights != design.weights
+        if fit.features & WALD or (is_weighted(fit) and not weights)
         else 6
     )
     names, columns = _NAMES[:n_names], table.head(table.n_obs)

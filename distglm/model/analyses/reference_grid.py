@@ -10,7 +10,7 @@ import numpy as np
 
 from distglm.errors import DistGLMError, listing, unknown
 from distglm.kernels.sequential import without_rounding
-from distglm.model.design import Design
+from distglm.model.design import Design, Product
 from distglm.model.formula import Predictor
 
 
@@ -23,8 +23,13 @@ class ReferenceGrid:
     description: str
 
     @classmethod
-    def of(cls, design: Design, names: Sequence[str], at: Mapping[str, Any] | None) -> "ReferenceGrid":
-        """Other factors are averaged equally, over their levels in `at` if it names them."""
+    def of(
+        cls, design: Design, names: Sequence[str], at: Mapping[str, Any] | None, compared: Sequence[str] = ()
+    ) -> "ReferenceGrid":
+        """Other factors are averaged equally, over their levels in `at` if it names them.
+
+        If only differences along `compared` are wanted, the columns that cancel in them are left at 0.
+        """
         if not isinstance(at, Mapping | None):
             raise DistGLMError(f"at must map variables to values, such as {{'age': 40}}; got {at!r}.")
         levels = {_key(design.formula.predictors[name]): list(each) for name, each in design.levels.items()}
@@ -42,12 +47,13 @@ class ReferenceGrid:
                 f"{numeric[0]!r} is not a factor. Give the values to use, as in at={{{numeric[0]!r}: [1, 2]}} "
                 f"(--at {numeric[0]}=1,2), or fit it as C({numeric[0]})."
             )
-        covariates = dict.fromkeys(
-            variable
-            for name, each in design.formula.predictors.items()
-            if name not in design.levels
-            for variable in each.expression.variables
-        )
+        predictors, focal = design.formula.predictors, set(wanted[: len(compared)])
+        changing = {
+            name for name, each in predictors.items() if focal & {_key(each), *each.expression.variables}
+        }
+        products = [each for each in design.spans if not focal or changing & dict(each).keys()]
+        numbers = [name for product in products for name, _ in product if name not in design.levels]
+        covariates = dict.fromkeys(each for name in numbers for each in predictors[name].expression.variables)
         values |= {name: [_mean(name, design)] for name in covariates if name not in values}
         # A variable that several predictors use must take the same value in each.
         uses = [
@@ -55,7 +61,7 @@ class ReferenceGrid:
         ]
         shared = [key for key in values if uses.count(key) > 1 or key not in levels]
         crossed = {key: values[key] for key in dict.fromkeys([*wanted, *shared])}
-        rows = _rows(design, crossed, values, set(wanted) | set(chosen))
+        rows = _rows(design, products, crossed, values, set(wanted) | set(chosen))
         axes = {key: values[key] for key in wanted}
         weights = _average(rows.reshape(*map(len, axes.values()), -1, design.n_columns))
         rest = {key: each for key, each in values.items() if key not in axes}
@@ -69,7 +75,8 @@ def _key(predictor: Predictor) -> str:
 
 def _find(name: Any, design: Design) -> str:
     factors = {each: _key(design.formula.predictors[each]) for each in design.levels}
-    known = {variable: variable for variable in design.formula.variables} | factors
+    used = [variable for each in design.formula.predictors.values() for variable in each.expression.variables]
+    known = {variable: variable for variable in used} | factors
     if not isinstance(name, str) or name not in known:
         raise unknown("factor or covariate", name, dict.fromkeys(known.values()))
     return known[name]
@@ -108,7 +115,11 @@ def _mean(name: str, design: Design) -> float:
 
 
 def _rows(
-    design: Design, crossed: Mapping[str, list], values: Mapping[str, list], asked: set[str]
+    design: Design,
+    products: Sequence[Product],
+    crossed: Mapping[str, list],
+    values: Mapping[str, list],
+    asked: set[str],
 ) -> np.ndarray:
     """The design's rows at every combination of `crossed`, averaged over the other factors."""
     points = list(itertools.product(*crossed.values()))
@@ -128,9 +139,11 @@ def _rows(
             return _average(coding[[levels.index(level) for level in values[key]]])[None]
         return coding[[levels.index(level) for level in found]]
 
-    rows = np.empty((len(points), design.n_columns))
-    for product, span in design.spans.items():
-        rows[:, span] = reduce(_row_products, (block(*part) for part in product), np.ones((len(points), 1)))
+    rows = np.zeros((len(points), design.n_columns))
+    for product in products:
+        rows[:, design.spans[product]] = reduce(
+            _row_products, (block(*part) for part in product), np.ones((len(points), 1))
+        )
     return rows
 
 

@@ -17,8 +17,16 @@ if TYPE_CHECKING:
 WALD = frozenset({"robust", "sandwich", "clustered"})
 
 
-def attributes(fit: "Fit", test: str, hypothesis: str, methods: str) -> dict[str, Any]:
-    if "moderated" in fit.features:
+def is_weighted(fit: "Fit") -> bool:
+    design = fit.specification.design
+    return bool(design.weights or design.formula.varying_weights)
+
+
+def attributes(
+    fit: "Fit", test: str, hypothesis: str, methods: str, moderated: bool = True
+) -> dict[str, Any]:
+    """`moderated` says whether moderation would affect the result."""
+    if moderated and "moderated" in fit.features:
         methods += f" {fit.extras['prior'].attrs['methods']}"
     return {
         "test": test,
