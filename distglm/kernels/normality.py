@@ -1,0 +1,86 @@
+"""A test of normality from the first four moments of standardised residuals.
+
+Skewness (D'Agostino 1970) and kurtosis (Anscombe and Glynn 1983) each become a normal score, and the larger
+is judged as one of two. The usual sum of their squares takes them for independent, which in the far tail
+they are not, even with hundreds of observations.
+"""
+
+import numpy as np
+from scipy import special
+
+from distglm.kernels.basis import Rows
+
+_MIN_DF = 7
+_NEGLIGIBLE_LEVERAGE = 0.05  # such a row adds less than 0.003 to its sum of fourth powers
+_BLOCK_VALUES = 2**21
+
+
+def redundancy(rows: Rows, full_leverage: float) -> float:
+    """How many residuals carry the information of one about kurtosis: 2 with a term for each pair of rows.
+
+    It is the mean over rows of the sum of the fourth powers of their residuals' correlations with all others.
+    """
+    q = np.linalg.qr(rows.z.T[rows.scale > 0])[0]
+    leverage = np.square(q).sum(axis=1)
+    free = leverage < full_leverage
+    q, leverage = q[free] / np.sqrt(1 - leverage[free, None]), leverage[free]
+    light = leverage <= _NEGLIGIBLE_LEVERAGE
+    odds = leverage[light] / (1 - leverage[light])  # a light row's correlations are taken to be equal
+    heavy, total = np.flatnonzero(~light), float(np.square(odds).sum()) / max(len(q) - 1, 1)
+    step = max(_BLOCK_VALUES // max(len(q), 1), 1)
+    for start in range(0, heavy.size, step):
+        block = heavy[start : start + step]
+        correlations = q[block] @ q.T
+        correlations[np.arange(block.size), block] = 0.0
+        total += float(np.square(np.square(correlations)).sum())
+    return 1 + total / max(len(q), 1)
+
+
+def shape(powers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Skewness and kurtosis, from (n_outcomes, 5) sums of the powers 0 to 4 of values with a mean near 0."""
+    mean, second, third, fourth = powers[:, 1:].T / powers[:, 0]
+    variance = second - mean**2
+    third, fourth = (
+        third - mean * (3 * second - 2 * mean**2),
+        fourth - mean * (4 * third - mean * (6 * second - 3 * mean**2)),
+    )
+    return third / (variance * np.sqrt(variance)), fourth / variance**2
+
+
+def log_p(
+    skewness: np.ndarray, kurtosis: np.ndarray, n: np.ndarray, df: np.ndarray, redundancy: float
+) -> np.ndarray:
+    """For `n` residuals on `df` degrees of freedom; NaN with too few for the approximations.
+
+    Scaled residuals are uniform on a sphere of `df` dimensions, which gives both statistics' means and
+    variances. The shapes of their distributions are those in a plain sample of equal information.
+    """
+    df = np.where(df >= _MIN_DF, df, np.nan)
+    # Gaps leave fewer rows for each column, which correlates the residuals as in a random design.
+    own = np.maximum(redundancy, 1 + 3 * (n - df - 1) ** 2 / (df * (df + 2) * (n - 1)))
+    sphere, size = df**2 / ((df + 2) * (df + 4)), np.maximum(n / own, _MIN_DF + 1)
+    skewness = skewness / np.sqrt(6 * sphere * (1 - df**-2) / n)
+    variance = 24 * sphere / (df + 6) * (df * own / n - 3 / (df + 2))
+    kurtosis = (kurtosis - 3 * df / (df + 2)) / np.sqrt(variance)
+    larger = np.maximum(np.abs(_skewness_score(skewness, size)), np.abs(_kurtosis_score(kurtosis, size)))
+    one = np.log(2) + special.log_ndtr(-larger)
+    return np.minimum(one + np.log(2 - np.exp(one)), 0.0)
+
+
+def _skewness_score(standard: np.ndarray, n: np.ndarray) -> np.ndarray:
+    """By a Johnson S_U curve with the null's kurtosis."""
+    excess = 36 * (n - 7) * (n * n + 2 * n - 5) / ((n - 2) * (n + 5) * (n + 7) * (n + 9))
+    stretch = 2 * excess / (np.sqrt(4 + 2 * excess) + 2)
+    return np.arcsinh(standard * np.sqrt(stretch / 2)) / np.sqrt(np.log1p(stretch) / 2)
+
+
+def _kurtosis_score(standard: np.ndarray, n: np.ndarray) -> np.ndarray:
+    """By the reciprocal of a chi-square with the null's skewness."""
+    skew = 6 * (n * n - 5 * n + 2) / ((n + 7) * (n + 9))
+    skew *= np.sqrt(6 * (n + 3) * (n + 5) / (n * (n - 2) * (n - 3)))
+    df = 6 + 8 / skew * (2 / skew + np.sqrt(1 + 4 / skew**2))
+    position = 1 + standard * np.sqrt(2 / (df - 4))
+    # The curve has a pole above the least possible kurtosis, so it is continued along a tangent.
+    safe = np.maximum(position, 0.5)
+    root = np.cbrt((1 - 2 / df) / safe) * (1 - (position - safe) / (3 * safe))
+    return (1 - 2 / (9 * df) - root) / np.sqrt(2 / (9 * df))
