@@ -104,7 +104,7 @@ def make_plan(
     """Panels where they fit. `max_rows` limits a slab, for designs that are built block by block."""
     n_obs, budget = source.shape[0], settings.block_bytes()
     height = min(n_obs, max_rows or n_obs)
-    width = max(_STRIP_BYTES / effort / (height * source.itemsize), _STRIP_OUTCOMES)
+    width = max(_STRIP_BYTES / effort**0.5 / (height * source.itemsize), _STRIP_OUTCOMES)
     width = min(width, budget / (height * source.itemsize))
     edges = _coarsened(source, max(int(width), 1))
     strips = list(strips_of(edges, mask))

@@ -58,7 +58,7 @@ def _reweight(plan: Plan, design: DesignRows, starts: list[Solution], settings: 
         )
 
     work: list[tuple[Strip, tuple]] = [
-        (strip, (robust.needing_iteration(start),)) for strip, start in zip(plan.strips, starts, strict=True)
+        (strip, (start.testable_by_pattern(),)) for strip, start in zip(plan.strips, starts, strict=True)
     ]
     typical = over_rows("centre", robust_rows.typical_values, np.vstack, work)
     states = [

@@ -33,6 +33,11 @@ class Absorption:
         scale = rows.scale * observed
         return self.centred(rows.by_row / np.where(observed, scale, np.inf)[:, None], scale) * scale[:, None]
 
+    def leverage(self, rows: Rows, observed: np.ndarray) -> np.ndarray:
+        """Each row's share of its level's mean."""
+        weights = rows.scale**2 * observed
+        return weights / np.maximum(np.bincount(self.codes, weights), np.finfo(float).tiny)[self.codes]
+
     def fit_panel(self, rows: Rows, y: np.ndarray, noise: float) -> Solution:
         within, n_levels, mean, between = _centre(numeric(y), rows.scale, self.codes)
         moments = accumulate(rows, within)

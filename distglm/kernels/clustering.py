@@ -7,9 +7,9 @@ The basis q is (n_obs, rank) and orthonormal, with the rows of cluster g from st
 import numpy as np
 
 from distglm.kernels.jit import jit, leaf
+from distglm.kernels.own_basis import FULL_LEVERAGE
 from distglm.kernels.triangular import add_scaled, dot
 
-FULL_LEVERAGE = 1 - 1e-9
 _SERIES_LEVERAGE = 0.3  # below this, a power series is quicker than an eigendecomposition
 
 
@@ -60,33 +60,67 @@ def _inverse_root_series(
             add_scaled(term[0, i, j], block[j], out[i])
 
 
+@jit
 def effective_df(q: np.ndarray, starts: np.ndarray, contrast: np.ndarray) -> float:
     """The df of the Wishart matrix that is as variable as a (k, rank) contrast's CR2 covariance.
 
     For one row they are Satterthwaite's. No matrix of clusters by clusters is formed.
     """
-    k, rank = contrast.shape
-    u = adjust_clusters(q, starts, True)[0] @ np.linalg.qr(contrast.T)[0]
+    (k, rank), adjusted = contrast.shape, adjust_clusters(q, starts, True)[0]
+    unit = contrast.copy()
+    for s in range(k):
+        for t in list(range(s)) * 2:  # twice is enough for Gram-Schmidt
+            add_scaled(-dot(unit[s], unit[t]), unit[t], unit[s])
+        unit[s] /= np.sqrt(dot(unit[s], unit[s]))
     # The estimate's moments follow from P_gh = [g = h] u_g'u_g - v_g'v_h, with v_g = q_g'u_g.
-    own, v = _cluster_products(u, u, starts), _cluster_products(u, q, starts)
-    projected = v @ v.transpose(0, 2, 1)
-    flat = v.reshape(len(v), k * rank)
-    across = (flat.T @ flat).reshape(k, rank, k, rank)
-    all_pairs = np.einsum("satb,tasb->", across, across) + np.square(across).sum()
-    return k * (k + 1) / (all_pairs - _variability(projected) + _variability(own - projected))
+    v = np.zeros((starts.size - 1, k * rank))
+    variability = _within_clusters(q, np.dot(adjusted, unit.T), starts, v, np.empty((k, k)))
+    across = np.dot(v.T, v).reshape(k, rank, k, rank)
+    for s, a, t, b in np.ndindex(k, rank, k, rank):
+        variability += across[s, a, t, b] * (across[s, a, t, b] + across[t, a, s, b])
+    return k * (k + 1) / variability
 
 
-def _variability(blocks: np.ndarray) -> float:
-    return np.square(blocks).sum() + np.square(np.einsum("gss->g", blocks)).sum()
+@leaf
+def _within_clusters(
+    q: np.ndarray, u: np.ndarray, starts: np.ndarray, v: np.ndarray, own: np.ndarray
+) -> float:
+    """Fill `v`, and return what the pairs g = h add to the variability beyond their v_g'v_g."""
+    k, rank, total = u.shape[1], q.shape[1], 0.0
+    for g in range(len(v)):
+        own[:] = 0.0
+        for i in range(starts[g], starts[g + 1]):
+            for s in range(k):
+                add_scaled(u[i, s], q[i], v[g, s * rank :])
+                add_scaled(u[i, s], u[i], own[s])
+        own_trace = projected_trace = 0.0
+        for s in range(k):
+            for t in range(k):
+                projected = dot(v[g, s * rank : (s + 1) * rank], v[g, t * rank :])
+                total += own[s, t] * (own[s, t] - 2 * projected)
+                projected_trace += projected if s == t else 0.0
+            own_trace += own[s, s]
+        total += own_trace * (own_trace - 2 * projected_trace)
+    return total
 
 
 @jit
-def _cluster_products(a: np.ndarray, b: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """a_g'b_g for each cluster."""
-    out = np.zeros((starts.size - 1, a.shape[1], b.shape[1]))
-    for g in range(len(out)):
-        for i in range(starts[g], starts[g + 1]):
-            for s in range(a.shape[1]):
-                for t in range(b.shape[1]):
-                    out[g, s, t] += a[i, s] * b[i, t]
-    return out
+def cluster_rows(
+    observed: np.ndarray, order: np.ndarray, clusters: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The observed rows in `order`, which groups them by cluster, and where each cluster starts among them."""
+    used, starts, count, n_clusters = (
+        np.empty(order.size, np.uint64),
+        np.empty(order.size + 1, np.int64),
+        0,
+        0,
+    )
+    for i in order:
+        if observed[i]:
+            if count == 0 or clusters[i] != clusters[used[count - 1]]:
+                starts[n_clusters] = count
+                n_clusters += 1
+            used[count] = i
+            count += 1
+    starts[n_clusters] = count
+    return used[:count], starts[: n_clusters + 1]

@@ -6,7 +6,7 @@ import numpy as np
 
 from distglm.kernels import orthogonal
 from distglm.kernels.basis import Rows
-from distglm.kernels.jit import jit
+from distglm.kernels.jit import leaf
 from distglm.kernels.moments import Moments, accumulate
 from distglm.kernels.orthogonal import Factored
 from distglm.kernels.solution import Roots, Solution
@@ -43,8 +43,12 @@ def fit_panel(rows: Rows, y: np.ndarray, noise: float) -> Solution:
 def solve_equations(moments: Moments) -> Equations:
     rank, n = moments.cross.shape[1], moments.count[moments.pattern]
     diagonal = moments.gram[0, np.cumsum(np.arange(1, rank + 1)) - 1]
-    table, sound = _roots(moments.gram, diagonal, moments.count / max(moments.count[0], 1))
-    coef, explained = _coefficients(table, moments.pattern, moments.cross)
+    table, sound = np.empty_like(moments.gram), np.zeros(len(moments.gram), bool)
+    _find_roots(
+        moments.gram, diagonal, moments.count / max(moments.count[0], 1), table, sound, np.empty(rank)
+    )
+    coef, explained = np.empty_like(moments.cross), np.empty(n.size)
+    _find_coefficients(table, moments.pattern, moments.cross, coef, explained)
     with np.errstate(invalid="ignore"):
         rss = moments.squares - explained
         cancels = (rss < _MIN_RESIDUAL_SHARE * moments.squares) & (n > rank)
@@ -70,11 +74,16 @@ def conclude(
     return _summarise(moments, coef, rss, roots, own_rank + absorbed, noise)
 
 
-@jit
-def _roots(grams: np.ndarray, diagonal: np.ndarray, share: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+@leaf
+def _find_roots(
+    grams: np.ndarray,
+    diagonal: np.ndarray,
+    share: np.ndarray,
+    table: np.ndarray,
+    sound: np.ndarray,
+    work: np.ndarray,
+) -> None:
     """Each pattern's root, and whether it is accurate. `share` is its fraction of the rows."""
-    table, sound = np.empty_like(grams), np.zeros(len(grams), np.bool_)
-    work = np.empty(diagonal.size)
     for j in range(len(grams)):
         if share[j] > 0 and inverse_root(grams[j], table[j], work):
             inflation = 0.0
@@ -85,15 +94,14 @@ def _roots(grams: np.ndarray, diagonal: np.ndarray, share: np.ndarray) -> tuple[
             sound[j] = inflation * share[j] < _MAX_VARIANCE_INFLATION + diagonal.size
         else:
             table[j] = 0.0
-    return table, sound
 
 
-@jit
-def _coefficients(table: np.ndarray, pattern: np.ndarray, cross: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    coef, explained = np.empty_like(cross), np.empty(len(cross))
+@leaf
+def _find_coefficients(
+    table: np.ndarray, pattern: np.ndarray, cross: np.ndarray, coef: np.ndarray, explained: np.ndarray
+) -> None:
     for j in range(len(cross)):
         explained[j] = solve_with_root(table[pattern[j]], cross[j], coef[j])
-    return coef, explained
 
 
 def _solve_factored(

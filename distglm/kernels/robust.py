@@ -7,6 +7,7 @@ import numpy as np
 from distglm.errors import DistGLMError, unknown
 from distglm.kernels import irls, least_squares, observations
 from distglm.kernels.basis import Rows
+from distglm.kernels.own_basis import own_basis
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
 
@@ -84,12 +85,6 @@ class Estimates:
         )
 
 
-def needing_iteration(start: Solution) -> np.ndarray:
-    """Grouped by pattern, so that outcomes with the same gaps share their set-up."""
-    which = np.flatnonzero(testable(start["status"]))
-    return which[np.argsort(start.roots["cov"].pattern[which], kind="stable")]
-
-
 def ranks_of(start: Solution) -> np.ndarray:
     return (start["n"] - start["df"]).astype(np.int64)
 
@@ -102,7 +97,7 @@ def fit_panel(rows: Rows, y: np.ndarray, noise: float, robust: Robust) -> tuple[
 def reweight(rows: Rows, y: np.ndarray, start: Solution, robust: Robust) -> tuple[Solution, np.ndarray]:
     estimates, roots, ranks = Estimates.starting_from(start), start.roots["cov"], ranks_of(start)
     weight_sums = np.zeros((2, len(y)))
-    which, width = needing_iteration(start), max(_TILE_BYTES // (8 * len(y)), 16)
+    which, width = start.testable_by_pattern(), max(_TILE_BYTES // (8 * len(y)), 16)
     for first in range(0, which.size, width):
         tile = which[first : first + width]
         irls.fit_outcomes(
@@ -167,7 +162,7 @@ def weights(rows: Rows, y: np.ndarray, solution: Solution, robust: Robust) -> np
     for j in np.argsort(roots.pattern, kind="stable"):
         if roots.pattern[j] != current:
             current, everything = roots.pattern[j], np.arange(len(y), dtype=np.uint64)
-            stretch = irls.own_basis(rows.z, roots.table[current], everything, bool(robust.leverage))[1]
+            stretch = own_basis(rows.z, roots.table[current], everything, bool(robust.leverage))[1]
         if solution["sigma"][j] > 0:
             irls.weigh(residual[j] * stretch, robust.cutoff * solution["sigma"][j], robust.bisquare, out[j])
         else:

@@ -8,6 +8,15 @@ import numpy as np
 from distglm.kernels import irls, robust, selection, triangular
 from distglm.kernels.basis import Rows
 from distglm.kernels.median import sample_median
+from distglm.kernels.own_basis import (
+    SIZE,
+    VALUE,
+    WEIGHTS,
+    find_residuals,
+    observed_rows,
+    own_basis,
+    workspace,
+)
 from distglm.kernels.robust import Estimates, Robust
 from distglm.kernels.selection import Query, Tally
 from distglm.kernels.solution import Solution
@@ -28,11 +37,11 @@ class Iterate:
         """Each outcome's number of observed rows, its basis, and its workspace with the residuals."""
         for k, j in enumerate(self.which):
             data = np.ascontiguousarray(y[:, j], dtype=float)
-            observed = irls.observed_rows(data, rows.scale)
-            q, stretch = irls.own_basis(rows.z, self.roots[k], observed, bool(self.settings.leverage))
-            work = irls.workspace(rows.scale, observed)
-            work[irls.VALUE, : observed.size] = (data[observed] - self.shift[k]) * rows.scale[observed]
-            irls.find_residuals(q, stretch, self.coef[k], work)
+            observed = observed_rows(data, rows.scale)
+            q, stretch = own_basis(rows.z, self.roots[k], observed, bool(self.settings.leverage))
+            work = workspace(rows.scale, observed)
+            work[VALUE, : observed.size] = (data[observed] - self.shift[k]) * rows.scale[observed]
+            find_residuals(q, stretch, self.coef[k], work)
             yield observed.size, q, work
 
 
@@ -43,7 +52,7 @@ def typical_values(rows: Rows, y: np.ndarray, which: np.ndarray) -> np.ndarray:
 
 
 def tally_sizes(rows: Rows, y: np.ndarray, iterate: Iterate, queries: list[Query]) -> list[Tally]:
-    sizes = [work[irls.SIZE, :n] for n, _, work in iterate.outcomes(rows, y)]
+    sizes = [work[SIZE, :n] for n, _, work in iterate.outcomes(rows, y)]
     return [Tally.of(sizes[k], bounds) for k, bounds in queries]
 
 
@@ -54,8 +63,8 @@ def weighted_sums(rows: Rows, y: np.ndarray, iterate: Iterate) -> np.ndarray:
     for k, (n, q, work) in enumerate(iterate.outcomes(rows, y)):
         gram, push, sums = np.split(out[k], [packed, packed + rank])
         cutoff = settings.cutoff * iterate.scale[k]
-        irls.weigh(work[irls.SIZE, :n], cutoff, settings.bisquare, work[irls.WEIGHTS])
-        irls.weighted_gram(q, work, irls.WEIGHTS, gram)
+        irls.weigh(work[SIZE, :n], cutoff, settings.bisquare, work[WEIGHTS])
+        irls.weighted_gram(q, work, WEIGHTS, gram)
         irls.gradient(q, work, push)
         irls.add_sums(work, n, cutoff, settings.bisquare, sums)
     return out
@@ -66,7 +75,7 @@ class Reweighting:
 
     def __init__(self, start: Solution, settings: Robust, typical: np.ndarray, centred: bool) -> None:
         self.start, self.settings, self.centred = start, settings, centred
-        self.active = robust.needing_iteration(start)
+        self.active = start.testable_by_pattern()
         self.estimates = Estimates.starting_from(start)
         self.estimates.shift[self.active] = np.nanmedian(typical, axis=0) if centred else 0.0
         self.estimates.scale[self.active] = np.inf

@@ -4,7 +4,7 @@ import numpy as np
 
 from distglm.kernels import triangular
 from distglm.kernels.basis import Rows
-from distglm.kernels.clustering import effective_df
+from distglm.kernels.clustering import cluster_rows, effective_df
 from distglm.kernels.contrasts import Contrast, ExactNull
 from distglm.kernels.orthogonal import members_by_pattern
 from distglm.kernels.sandwich import Sandwich
@@ -37,8 +37,8 @@ def _effective_df(solution: Solution, contrast: Contrast, sandwich: Sandwich, ro
     for number, members in members_by_pattern(roots.pattern[tested]):
         words = gaps.table[gaps.pattern[tested[members[0]]]]
         missing = np.unpackbits(words.view(np.uint8), count=rows.scale.size, bitorder="little")
-        _, starts, q = sandwich.own_basis(rows, (rows.scale > 0) & (missing == 0), roots.table[number])
-        out[tested[members]] = effective_df(
-            q, starts, contrast.weights @ triangular.unpack(roots.table[number]).T
-        )
+        observed, root = (rows.scale > 0) & (missing == 0), triangular.unpack(roots.table[number])
+        used, starts = cluster_rows(observed, *sandwich.grouping)
+        q = sandwich.design(rows, observed).T[used] @ root.T
+        out[tested[members]] = effective_df(q, starts, contrast.weights @ root.T)
     return out

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from distglm.kernels.status import testable
+
 
 @dataclass(frozen=True)
 class Roots:
@@ -92,6 +94,11 @@ class Solution:
     def gram_roots(self) -> Roots:
         """The roots of (Z'Z)^-1."""
         return self.roots.get("gram", self.roots["cov"])
+
+    def testable_by_pattern(self) -> np.ndarray:
+        """The outcomes that have residuals to work on, grouped so that those with the same gaps share a set-up."""
+        which = np.flatnonzero(testable(self["status"]))
+        return which[np.argsort(self.gram_roots.pattern[which], kind="stable")]
 
     def with_values(self, **values: np.ndarray) -> "Solution":
         return replace(self, values={**self.values, **values})
