@@ -12,7 +12,9 @@ import json
 import sys
 import warnings
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import xarray as xr
@@ -21,13 +23,15 @@ from scipy import stats
 import distglm as dg
 from benchmarks.harness import judge, seconds, timed
 from distglm.geometry import Surface, with_geometry
+from distglm.model import inference
 
 RATES = ("p_adj", "p_cluster", "p_peak_fdr", "p_cluster_fdr")
 SCENARIOS = {
     "nuisance": {},
     "missing": {"missing": 0.05},
     "ragged": {"ragged": True},
-    "families": {"families": True},
+    "families": {"families": "cluster"},
+    "families-absorbed": {"families": "absorb", "missing": 0.02, "n": 60},
     "F": {"h": "x, w"},
     "small": {"n": 12},
     "rough": {"fwhm": 1.7},
@@ -38,13 +42,17 @@ SCENARIOS = {
 }
 
 
+@cache
+def _root(size: int, fwhm: float) -> np.ndarray:
+    variances, vectors = np.linalg.eigh(0.25 ** (np.subtract.outer(*[np.arange(size)] * 2) / fwhm) ** 2)
+    return ((vectors * np.sqrt(variances.clip(0))) @ vectors.T).astype(np.float32)
+
+
 def smooth_noise(rng: np.random.Generator, n: int, shape: tuple[int, ...], fwhm: float | tuple) -> np.ndarray:
     """Stationary fields of unit variance, with a Gaussian autocorrelation and no wrapping round."""
     values = rng.standard_normal((n, *shape), np.float32)
     for size, width in zip(shape, np.broadcast_to(fwhm, len(shape)), strict=True):
-        variances, vectors = np.linalg.eigh(0.25 ** (np.subtract.outer(*[np.arange(size)] * 2) / width) ** 2)
-        root = (vectors * np.sqrt(variances.clip(0))) @ vectors.T
-        values = np.tensordot(values, root.astype(np.float32), (1, 0))
+        values = np.tensordot(values, _root(size, width), (1, 0))
     return values
 
 
@@ -70,14 +78,13 @@ def null_study(
     fwhm: float = 5.0,
     missing: float = 0.0,
     ragged: bool = False,
-    families: bool = False,
+    families: str | None = None,
     mesh: bool = False,
     robust: str | None = None,
     h: str = "x",
 ) -> xr.Dataset:
     """The result for x, which has no effect but correlates with a nuisance variable that has."""
     rng = np.random.default_rng(seed)
-    # A robust fit calibrates each new design by simulation, so those studies share one.
     nuisance, x, w = (np.random.default_rng(0) if robust else rng).standard_normal((3, n))
     y, family = smooth_noise(rng, n, shape, fwhm), np.arange(n) // 2
     if families:
@@ -95,12 +102,20 @@ def null_study(
     data = xr.Dataset(
         {"y": (("subject", *"ijk"[: len(shape)]), y), **{k: ("subject", v) for k, v in predictors.items()}}
     )
-    options = {"cluster": "family"} if families else {"robust": robust}
+    options = {families: "family"} if families else {"robust": robust}
     return dg.fit("y ~ x + w + nuisance", as_mesh(data) if mesh else data, **options).rft(h)
 
 
 def rejections(scenario: str, seeds: range) -> dict[str, list[bool]]:
-    with warnings.catch_warnings():
+    curves, calibrate = {}, inference.calibrate
+
+    def once(*args):
+        """Robust studies share one design, and so the calibration that takes most of their time."""
+        if not curves:
+            curves.update(calibrate(*args))
+        return curves
+
+    with warnings.catch_warnings(), mock.patch.object(inference, "calibrate", once):
         warnings.simplefilter("ignore", dg.DistGLMWarning)
         results = (null_study(seed, **SCENARIOS[scenario]) for seed in seeds)
         return {

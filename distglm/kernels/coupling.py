@@ -1,6 +1,7 @@
 """Correlations between the residuals of neighbouring outcomes, summed over bands of rows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
@@ -12,12 +13,19 @@ from distglm.kernels.robust import Robust
 from distglm.kernels.solution import Solution
 
 
-def standardised(rows: Rows, y: np.ndarray, solution: Solution, robust: Robust | None) -> np.ndarray:
-    """Residuals as they enter the estimates: weighted, in units of the scale, and through a robust fit's psi."""
-    values = observations.residuals(rows, y, solution)
+def standardised(
+    rows: Rows, y: np.ndarray, solution: Solution, robust: Robust | None, own: Any
+) -> np.ndarray:
+    """Residuals as they enter the estimates: weighted, in units of the scale, and through a robust fit's psi.
+
+    `own` gives the residuals and weights where each outcome has a design of its own.
+    """
+    values = (own or observations).residuals(rows, y, solution)
     with np.errstate(all="ignore"):
         values /= solution["sigma"]
-        if (rows.scale != 1).any():
+        if own is not None:
+            values *= np.sqrt(own.weights(rows, y, solution))
+        elif (rows.scale != 1).any():
             values *= np.where(rows.scale == 0, np.nan, rows.scale)[:, None]
     if robust is None:
         return values
@@ -116,8 +124,7 @@ def _add_edges(
             for word in range(gaps.shape[1]):
                 rows = gaps[other, word] & ~gaps[node, word]
                 while rows:
-                    unshared[edge, end] += (
-                        np.float64(band[node, 64 * word + np.int64(trailing_zeros(rows))]) ** 2
-                    )
+                    row = 64 * word + int(np.int64(trailing_zeros(rows)))  # type: ignore[call-arg]
+                    unshared[edge, end] += np.float64(band[node, row]) ** 2
                     unshared[edge, 2] += end == 0
                     rows &= rows - one

@@ -27,13 +27,9 @@ class Field:
 
     def densities(self, p: ArrayLike) -> np.ndarray:
         """(4, n): the expected Euler characteristic per resel in 0 to 3 dimensions, above the heights with these p."""
-        k, v, share = self.df_num, min(self.df, _LARGEST_DF), 0.5 if self.one_sided else 1.0
-        tail = np.maximum(np.atleast_1d(p) / share, 1e-300)
+        k, v = self.df_num, min(self.df, _LARGEST_DF)
         with np.errstate(all="ignore"):
-            rest = special.betaincinv(v / 2, k / 2, tail)
-            part, near = 1 - rest, rest > 0.999  # where subtracting would cancel
-            part[near] = special.betainccinv(k / 2, v / 2, tail[near])
-            x = part / rest  # k F / v
+            x = self._ratio(p)
             decay = -(v + k - 2) / 2 * np.log1p(x) - special.betaln(v / 2, k / 2)
             polynomials = (
                 1.0,
@@ -48,7 +44,7 @@ class Field:
                 * polynomial
                 for d, polynomial in enumerate(polynomials, 1)
             ]
-        return share * np.array([tail, *higher])
+        return np.array([np.atleast_1d(p), *(self._share * density for density in higher)])
 
     def expected(self, p: ArrayLike, resels: np.ndarray) -> np.ndarray:
         """The expected number of clusters. With no more df than dimensions, the field has singularities."""
@@ -57,14 +53,37 @@ class Field:
             return np.full(np.size(p), np.inf)
         return resels[:used] @ np.maximum(self.densities(p)[:used], 0)
 
-    def cluster_p(self, extents: np.ndarray, p: float, resels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Uncorrected and family-wise p of clusters formed at `p`, by their extents in resels (Friston et al. 1994)."""
+    def cluster_p(
+        self, extents: np.ndarray, p: float, resels: np.ndarray, local: bool = False
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Uncorrected and family-wise p of clusters formed at `p`, by their resels (Friston et al. 1994).
+
+        `local` says that the extents come from the clusters' own residuals. These look rougher, since the
+        statistic tends to be high where they are small: in d dimensions, the share of all resels that lies
+        in clusters is the same ratio's tail on d fewer df.
+        """
         d, densities = dimensions(resels), self.densities(p)[:, 0]
         if d == 0 or not densities[d] > 0:
             return np.ones(extents.size), np.ones(extents.size)
-        mean_extent = densities[0] / densities[d]
-        uncorrected = np.exp(-((special.gamma(d / 2 + 1) * extents / mean_extent) ** (2 / d)))
+        covered, v = densities[0], min(self.df, _LARGEST_DF)
+        if local:
+            x = self._ratio(p)[0]
+            covered = self._share * special.betaincc(self.df_num / 2, (v - d) / 2, x / (1 + x))
+        uncorrected = np.exp(-((special.gamma(d / 2 + 1) * extents * densities[d] / covered) ** (2 / d)))
         return uncorrected, -np.expm1(-self.expected(p, resels) * uncorrected)
+
+    @property
+    def _share(self) -> float:
+        return 0.5 if self.one_sided else 1.0
+
+    def _ratio(self, p: ArrayLike) -> np.ndarray:
+        """The explained over the residual sum of squares, df_num F / df, that has this p."""
+        k, v = self.df_num, min(self.df, _LARGEST_DF)
+        tail = np.maximum(np.atleast_1d(p) / self._share, 1e-300)
+        rest = special.betaincinv(v / 2, k / 2, tail)
+        part, near = 1 - rest, rest > 0.999  # where subtracting would cancel
+        part[near] = special.betainccinv(k / 2, v / 2, tail[near])
+        return part / rest
 
 
 def dimensions(resels: np.ndarray) -> int:

@@ -101,7 +101,7 @@ def _cubes(heights: np.ndarray) -> np.ndarray:
 
 
 @intrinsic
-def _prefetch(_: Any, array: Any, position: Any) -> Any:
+def _prefetch_intrinsic(_: Any, array: Any, position: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         data = context.make_array(signature.args[0])(context, builder, args[0]).data
         address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
@@ -110,6 +110,9 @@ def _prefetch(_: Any, array: Any, position: Any) -> Any:
         builder.call(function, [address, *(cgutils.int32_t(flag) for flag in (0, 3, 1))])
 
     return types.void(array, types.intp), generate
+
+
+_prefetch: Any = _prefetch_intrinsic  # callers leave out the first argument
 
 
 @leaf

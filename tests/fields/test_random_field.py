@@ -72,9 +72,9 @@ def test_resels_of_known_shapes():
 
 
 @pytest.mark.parametrize("chunks", [{"obs": 1}, {"i": 3, "k": 5}, {"obs": 7, "j": 4}])
-@pytest.mark.parametrize("block", ["64 KiB", "128 MiB"])
+@pytest.mark.parametrize("block", ["12 KiB", "64 KiB", "128 MiB"])
 def test_chunks_and_budget_change_nothing(chunks, block, tmp_path):
-    data = study(missing=0.03, effect=1)
+    data = study(shape=(7, 8, 9), missing=0.03, effect=1)
     expected = dg.fit("y ~ x", data).rft("x")
     with small_blocks(block), dask.config.set({"distglm.scratch": str(tmp_path)}):
         assert_same(dg.fit("y ~ x", data.chunk(chunks)).rft("x"), expected, rtol=1e-6)
@@ -109,6 +109,21 @@ def test_units_order_padding_and_dropped_rows_change_nothing():
     padded["y"] = 1e-30 * padded.y + 1e-28
     padded.y[:, -1], padded.y[0], padded.y[:, -2, 0, 0] = 3.0, 1.0, np.inf
     assert_same(dg.fit("y ~ x", padded).rft("x").isel(i=slice(12)).p_adj, expected.p_adj, rtol=1e-6)
+
+
+def test_an_absorbed_factor_is_a_factor():
+    data = study(missing=0.02, effect=1).assign(family=("obs", np.arange(30) // 3))
+    assert_same(
+        dg.fit("y ~ x", data, absorb="family").rft("x"), dg.fit("y ~ x + C(family)", data).rft("x"), 1e-6
+    )
+
+
+def test_a_covariate_that_differs_by_outcome_leaves_the_errors_smoothness():
+    data = study(n=200, fwhm=3)
+    data["local"] = study(n=200, fwhm=6, seed=1).y
+    assert_allclose(
+        dg.fit("y ~ x + local", data.assign(y=data.y + 5 * data.local)).smoothness().fwhm, 3, 0.05
+    )
 
 
 def test_weights_undo_unequal_variances():

@@ -117,6 +117,8 @@ def test_sudmex_mesh(reference):
     assert_allclose(
         ours[["size", "cluster_resels"]], pd.DataFrame(expected["clusters"])[["nverts", "resels"]], 1e-5
     )
+    # Its distribution of extents is not SPM's, so only the decisions compare.
+    assert (ours["p_cluster"] <= 0.05).tolist() == [each["P"] <= 0.05 for each in expected["clusters"]]
     # BrainStat reports the expected count itself, interpolated in a table.
     peaks = pd.DataFrame(expected["peaks"])
     assert_allclose(-np.log1p(-result.p_adj[peaks["vertid"].values - 1]), peaks["P"], rtol=0.01)

@@ -68,6 +68,26 @@ def test_tested_clusters_are_kept_and_exported(tmp_path):
     assert len(pd.read_csv(tmp_path / "contrast-a_stats.csv")) == 4
 
 
+@pytest.mark.parametrize("statistic", ["stat", "tfce", "cluster_mass"])
+def test_permutation_results(statistic, tmp_path):
+    result = dg.fit("y ~ x", as_volume(study(effect=2))).permute("x", n=40, statistic=statistic)
+    dg.save(result, tmp_path / "result.zarr")
+    export(tmp_path / "result.zarr", tmp_path / "maps", formats=["nifti", "netcdf", "parquet"])
+    first = pd.read_csv(tmp_path / "maps/contrast-x_clusters.csv").iloc[0]
+    assert first["size"] >= 64 and first["stat"] == pytest.approx(result.stat.max()) and first["p_adj"] < 0.05
+    assert_allclose(
+        pd.read_csv(tmp_path / "maps/contrast-x_desc-nullMax_values.csv")["null_max"], result.null_max
+    )
+
+
+def test_an_adjacency_is_not_replaced_by_a_grid():
+    fit, nothing = dg.fit("y ~ x", study(shape=(9,), effect=3)), {"i": False}
+    tested = fit.permute("x", n=40, statistic="cluster_mass", adjacency=nothing)
+    assert clusters(tested)["size"].tolist() == [1] * 4
+    with pytest.raises(dg.DistGLMError, match="Pass the same one"):
+        clusters(fit.permute("x", n=40, statistic="tfce", adjacency=nothing))
+
+
 def test_conjunction_takes_the_weakest_test():
     a, b = line([4, 4, -3, 9, np.nan]), line([5, -4, -6, 1, 2], name="b")
     both = dg.conjunction(a, b)

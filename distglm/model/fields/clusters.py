@@ -43,7 +43,8 @@ def clusters(
         raise DistGLMError("To read an atlas, use distglm.findings.clusters.")
     if "cluster" not in result.data_vars and threshold is None:
         threshold, alpha = (None, alpha or _ALPHA) if "p_adj" in result else (FORMING_P, None)
-    touching = {"connectivity": connectivity, "adjacency": adjacency, "wrap": wrap}
+    options = {"connectivity": connectivity, "adjacency": adjacency, "wrap": wrap}
+    touching = {name: value for name, value in options.items() if value is not None}
     request = _Request(dims, threshold, alpha, min_size, peaks, min_distance, touching, atlas)
     result = result.compute()
     apart = [dim for dim in result["p"].dims if dim not in dims]
@@ -169,23 +170,20 @@ def _labelled(
     result: xr.Dataset, maps: Mapping[str, np.ndarray], shape: tuple[int, ...], request: _Request
 ) -> tuple[np.ndarray, np.ndarray, Neighbours | None]:
     """The outcomes in clusters, their clusters' numbers and their graph, if that is known."""
-    touching, stated = dict(request.touching), any(each is not None for each in request.touching.values())
-    if touching["connectivity"] is None and touching["adjacency"] is None:
-        touching["connectivity"] = _recorded_connectivity(result, request.dims)
     if "cluster" not in maps:
         inside = np.flatnonzero(
             maps["p"] < request.threshold if request.threshold else maps["p_adj"] <= request.alpha
         )
-        graph = neighbours_of(result, request.dims, shape, inside, **touching)
+        graph = _graph(result, shape, inside, request)
         signs = signs_of(result, maps["stat"][inside]) if "stat" in maps else np.ones(inside.size)
         return inside, label_clusters(signs * (2 - maps["p"][inside]), graph, 0, True)[0], graph
 
     inside = np.flatnonzero(maps["cluster"] > 0)
     labels = maps["cluster"][inside].astype(np.int32)
     try:
-        graph = neighbours_of(result, request.dims, shape, inside, **touching)
+        graph = _graph(result, shape, inside, request)
     except DistGLMError:
-        if stated:
+        if request.touching:
             raise
         return inside, labels, None  # results don't keep an adjacency, but each cluster's summit needs none
     pieces = label_clusters(np.ones(inside.size), graph, 0, False)[0]
@@ -193,10 +191,17 @@ def _labelled(
     return inside, labels, graph if connected else None
 
 
-def _recorded_connectivity(result: xr.Dataset, dims: tuple[str, ...]) -> int | None:
-    recorded = result.attrs.get("connectivity")
-    on_grid = not isinstance(geometry_along(result, dims), Surface)
-    return int(recorded) if on_grid and isinstance(recorded, int | np.integer) and recorded else None
+def _graph(result: xr.Dataset, shape: tuple[int, ...], inside: np.ndarray, request: _Request) -> Neighbours:
+    """By the analysis's own neighbours, unless others are asked for."""
+    recorded = {}
+    if "adjacency" not in request.touching:
+        if result.attrs.get("neighbours") == "adjacency":
+            raise DistGLMError("This result's neighbours came from an adjacency. Pass the same one.")
+        recorded = {
+            "connectivity": result.attrs.get("connectivity") or None,
+            "wrap": result.attrs.get("wrap"),
+        }
+    return neighbours_of(result, request.dims, shape, inside, **(recorded | dict(request.touching)))
 
 
 def _place(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from distglm.errors import DistGLMError, DistGLMWarning
+from distglm.errors import DistGLMError, DistGLMWarning, listing
 from distglm.kernels import euler
 from distglm.kernels.clusters import find_peaks, label_clusters
 from distglm.model.correction import correct
@@ -19,6 +19,15 @@ if TYPE_CHECKING:
     from distglm.model.fitted import Fit
 
 __all__ = ["rft", "smoothness"]
+
+_ADDED_NAMES = {"cluster", "cluster_resels", "p_cluster", "p_cluster_fdr", "p_peak_fdr"}
+_TOUCHING = {
+    4: "a side",
+    8: "a side or a corner",
+    6: "a face",
+    18: "a face or an edge",
+    26: "a face, an edge or a corner",
+}
 
 
 def rft(
@@ -58,6 +67,10 @@ def rft(
     fit.require("rft", *SUPPORTED)
     check_threshold(cluster_threshold)
     grid, result = fit.specification.grid, fit.test(h, alternative, level)
+    if clash := _ADDED_NAMES & {*grid.dims, *grid.labels.coords}:
+        raise DistGLMError(
+            f"The result has a variable named {listing(clash)}, so rename that dimension or coordinate."
+        )
     maps = {name: result[name].values.reshape(-1) for name in ("p", "mlog10p", "stat", "df")}
     searched = np.isfinite(maps["p"]) & _region(fit, mask)
     inside = np.flatnonzero(searched)
@@ -76,8 +89,11 @@ def rft(
     labels = label_clusters(
         np.where(p < cluster_threshold, signs_of(result, stat) * heights, 0), graph, 0, True
     )[0]
+    on_mesh = isinstance(measured.space, Mesh)
     extents = np.bincount(labels, noise.node_resels)[1:]
-    uncorrected, family_wise = field.cluster_p(extents, cluster_threshold, resels)
+    # k cells span k - 1 steps. Counting them all made 7% of rough null planes significant.
+    rounding = 0 if on_mesh else noise.node_resels[0]
+    uncorrected, family_wise = field.cluster_p(extents - rounding, cluster_threshold, resels, on_mesh)
     if unfit := _why_no_cluster_p(measured, field, resels):
         warnings.warn(
             f"Cluster p-values are NaN, since {unfit}. Use permute for clusters.", DistGLMWarning, 2
@@ -94,7 +110,9 @@ def rft(
         "cluster": labels,
         "cluster_resels": np.append(0.0, extents)[labels],
         "p_cluster": by_cluster(family_wise),
-        "p_cluster_fdr": by_cluster(_fdr(uncorrected)),
+        "p_cluster_fdr": by_cluster(
+            _fdr(uncorrected, 0 if unfit else field.expected(cluster_threshold, resels)[0])
+        ),
         "p_peak_fdr": _peak_fdr(p, find_peaks(heights, labels, graph), field, cluster_threshold, peak_resels),
     }
     attrs = {
@@ -108,9 +126,7 @@ def rft(
         "peak_resels": statistic.resels.tolist(),
         "n_searched": inside.size,
     }
-    attrs["methods"] = _methods(
-        attrs, isinstance(measured.space, Mesh), mask is not None, np.ptp(df.clip(max=1e10)) > 0, unfit
-    )
+    attrs["methods"] = _methods(attrs, on_mesh, mask is not None, np.ptp(df.clip(max=1e10)) > 0, unfit)
     spread = grid.dataset({name: _spread(values, inside, grid.size) for name, values in arrays.items()})
     return result.assign({name: spread[name].variable for name in arrays}).assign_attrs(attrs)
 
@@ -140,8 +156,12 @@ def _why_no_cluster_p(measured: Measurement, field: euler.Field, resels: np.ndar
     return ""
 
 
-def _fdr(p: np.ndarray) -> np.ndarray:
-    return correct(xr.Dataset({"p": ("test", p)}), "fdr")["p_adj"].values if p.size else p
+def _fdr(p: np.ndarray, expected: float = 0) -> np.ndarray:
+    """Over at least the `expected` number of tests, since the smallest clusters fall between the cells."""
+    if not p.size:
+        return p
+    adjusted = correct(xr.Dataset({"p": ("test", p)}), "fdr")["p_adj"].values
+    return np.minimum(adjusted * max(expected / p.size, 1), 1)
 
 
 def _peak_fdr(
@@ -164,7 +184,7 @@ def _spread(values: np.ndarray, inside: np.ndarray, size: int) -> np.ndarray:
 def _methods(attrs: dict[str, Any], on_mesh: bool, masked: bool, df_differ: bool, unfit: str) -> str:
     widths = " by ".join(f"{width:.3g}" for width in attrs["fwhm"])
     resels = attrs["resels"][euler.dimensions(np.array(attrs["resels"]))]
-    touching = f"{attrs['connectivity']}-connectivity" if "connectivity" in attrs else "the edges of the mesh"
+    touching = _TOUCHING.get(attrs.get("connectivity", 0), "an edge of the mesh")
     extent = (
         "their extent in resels, measured locally" if on_mesh else "their extent, assuming uniform smoothness"
     )
@@ -175,7 +195,8 @@ def _methods(attrs: dict[str, Any], on_mesh: bool, masked: bool, df_differ: bool
         "Each peak's corrected p-value is the smaller of the random-field and Bonferroni values.",
         "Where degrees of freedom differed, outcomes were compared by their uncorrected p-values."
         * bool(df_differ),
-        f"Clusters were formed at an uncorrected p < {attrs['cluster_threshold']:g}, using {touching}, "
+        f"Clusters were formed at an uncorrected p < {attrs['cluster_threshold']:g}, "
+        f"among outcomes that share {touching}, "
         + (f"but were not tested, since {unfit}." if unfit else f"and tested by {extent}."),
         "Topological false discovery rates are Benjamini and Hochberg's, over the peaks"
         + ("." if unfit else " and over the clusters."),

@@ -16,7 +16,7 @@ from distglm.model.fields.spaces import Lattice, Mesh, space_of
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
 
-SUPPORTED = ("weights", "robust", "sandwich", "clustered", "moderated")
+SUPPORTED = ("weights", "robust", "sandwich", "clustered", "varying", "absorbed", "moderated")
 
 _measured: "WeakKeyDictionary[Fit, Measurement]" = WeakKeyDictionary()
 
@@ -74,7 +74,8 @@ def measure(fit: "Fit") -> Measurement:
         specification = fit.specification
         inside = np.flatnonzero(testable(fit.status.values))
         space = space_of(specification.grid, inside)
-        residuals = fit.per_observation("standardised", standardised, specification.robust)
+        own = fit.origin.data(specification, fit.summaries)[1].own
+        residuals = fit.per_observation("standardised", standardised, specification.robust, own)
         rows_first = residuals.transpose(specification.dim, *specification.grid.dims).data
         sums = reduce_bands("smoothness", rows_first, inside, Sums.of, Sums.merge, space.edges)
         n = fit.n.values.reshape(-1)[inside].astype(float)
