@@ -23,7 +23,7 @@ from distglm.reporting.family import Family
 from distglm.reporting.shading import Layer, outline
 
 _MNI = 4  # NIfTI's code
-_PIXELS = 200
+_PIXELS = 256
 _AXIAL_SLICES = 7
 _SIDES = ("LR", "PA", "IS")
 # For each view, the directions of the picture's right and top.

@@ -56,7 +56,7 @@ def test_backgrounds_and_the_glass_brain(tmp_path, monkeypatch):
     result = volume_with_peak(np.diag([2, 2, 2, 1]), (9, 9, 9), (4, 6, 8))
     nib.Nifti1Image(np.indices((18, 18, 18))[0] + 1.0, np.eye(4)).to_filename(tmp_path / "ramp.nii")
     axial = dg.plot.slices(result, background=tmp_path / "ramp.nii").axes[2].images[0].get_array()
-    assert (np.diff(axial[150, 40:160, 0]) > 0).all()
+    assert (np.diff(axial[190, 50:200, 0]) > 0).all()
     assert any(axes.images for axes in dg.plot.glass_brain(result).axes)
     monkeypatch.setattr(brains, "find_spec", lambda name: None)
     with pytest.raises(dg.DistGLMError, match="pip install nilearn"):
