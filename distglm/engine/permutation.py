@@ -29,7 +29,6 @@ class Shuffler:
 
     def __init__(self, plan: Plan, test: ShuffleTest, statistic: MapStatistic | None) -> None:
         self.plan, self.test, self.statistic = plan, test, statistic
-        self.n_values = plan.n_outcomes * plan.slabs[0].stop
         self.width = max(settings.block_bytes() // (_BYTES_PER_VALUE * plan.slabs[0].stop), 1)
         self.groups = split(plan.strips, plan.n_outcomes / self.width)
         self.order = np.argsort(np.concatenate([strip.index for strip in plan.strips]))
@@ -96,7 +95,9 @@ class Shuffler:
     def _voxelwise(self, numbers: range) -> NullCounts:
         graph = Graph("shuffling")
         test = graph.share("test", self.test)
-        ranges = self._ranges(numbers, self.n_values * self.test.rough_seconds)
+        # Shuffling the design costs each panel as much as a hundred outcomes do.
+        n_values = (self.plan.n_outcomes + 100 * len(self.groups)) * self.test.shuffles.n_rows
+        ranges = self._ranges(numbers, n_values * self.test.rough_seconds)
         parts = [
             [graph.work("shuffle", _shuffle, readers, test, self.width, each, None) for each in ranges]
             for readers in self._readers(graph)
@@ -160,6 +161,10 @@ def _shuffle(
 ) -> tuple[NullCounts, list[np.ndarray]]:
     """The counts and, given a type to keep them in, the statistics of each panel."""
     counts, kept = [], []
+    if (
+        dtype is not None
+    ):  # nothing is screened, and fresh pages for wide panels cost more than their products
+        width = min(width, max(2**20 // test.shuffles.n_rows, 1024))
     for y in _read(readers, test, width):
         if dtype is not None:
             kept.append(np.empty((len(numbers), y.shape[1]), dtype))

@@ -20,8 +20,8 @@ _LOST_PIVOT = 1e-10
 
 
 @leaf
-def tile_products(flat: np.ndarray, residuals: np.ndarray, work: np.ndarray, out: np.ndarray) -> None:
-    """out = flat @ residuals.T, for up to TILE outcomes. `work` is from `tile_workspace`."""
+def _tile_products(flat: np.ndarray, residuals: np.ndarray, work: np.ndarray, out: np.ndarray) -> None:
+    """out = flat @ residuals.T, for up to TILE outcomes."""
     out[:] = 0.0
     for start in range(0, flat.shape[1], _DEPTH):
         depth = min(_DEPTH, flat.shape[1] - start)
@@ -31,11 +31,6 @@ def tile_products(flat: np.ndarray, residuals: np.ndarray, work: np.ndarray, out
                 for i in range(depth):
                     work[i, j] = values[i]
             add_product(flat, start, work[:depth], out, left)
-
-
-@jit
-def tile_workspace() -> np.ndarray:
-    return aligned_zeros(_DEPTH, BLOCK)
 
 
 @leaf
@@ -76,11 +71,11 @@ def complete_statistics(
 ) -> np.ndarray:
     n_shuffles, width, n_obs = designs.shape
     flat, out = designs.reshape(-1, n_obs), np.empty((n_shuffles, len(residuals)))
-    work, products, coef = tile_workspace(), aligned_zeros(len(flat), TILE), np.empty(width)
+    work, products, coef = aligned_zeros(_DEPTH, BLOCK), aligned_zeros(len(flat), TILE), np.empty(width)
     rss, explained = np.empty(TILE), np.empty(TILE)
     for first in range(0, len(residuals), TILE):
         tile = residuals[first : first + TILE]
-        tile_products(flat, tile, work, products)
+        _tile_products(flat, tile, work, products)
         for k in range(n_shuffles):
             own, found = products[k * width : (k + 1) * width], out[k, first : first + TILE]
             if _conclude(own, n_tested, df, joint, rss, explained, found):
@@ -116,13 +111,13 @@ def _conclude(
 
 
 @leaf
-def reduced_root(gram: np.ndarray, root: np.ndarray, n_tested: int, work: np.ndarray) -> int:
+def reduced_root(gram: np.ndarray, root: np.ndarray, n_tested: int) -> int:
     """The packed K for which K @ design is orthonormal, with a zero row for each column that adds nothing.
 
     Returns the rank, or -1 if a tested column is among those. The columns had unit length before the gaps.
     """
-    rank = 0
-    for i in range(work.size):
+    rank, size = 0, int((2 * gram.size) ** 0.5)
+    for i in range(size):
         column, new = row(gram, i), row(root, i)
         pivot = column[i]
         new[:] = 0.0
@@ -133,24 +128,13 @@ def reduced_root(gram: np.ndarray, root: np.ndarray, n_tested: int, work: np.nda
         new[i] = 1.0
         # Rounding errors grow with the weights of the combination that is left.
         kept = pivot > max(_LOST_PIVOT, 1e-14 * dot(new, new))
-        if not kept and i >= work.size - n_tested:
+        if not kept and i >= size - n_tested:
             return -1
         factor = 1 / np.sqrt(pivot) if kept else 0.0
         for k in range(i + 1):
             new[k] *= factor
         rank += kept
     return rank
-
-
-@jit
-def shuffled_grams(
-    design: np.ndarray, by_row: np.ndarray, gaps: np.ndarray, used: np.ndarray, counts: np.ndarray
-) -> np.ndarray:
-    """The packed Gram matrix of one design over each pattern's `counts` observed rows."""
-    whole = np.zeros(len(design) * (len(design) + 1) // 2)
-    for c in range(len(design)):
-        row(whole, c)[c] = dot(design[c], design[c])
-    return pattern_grams(by_row, whole, gaps, used, 2 * counts > len(by_row))
 
 
 @jit
@@ -168,18 +152,20 @@ def gappy_statistics(
     n_shuffles, width, n_obs = designs.shape
     flat, by_row = designs.reshape(-1, n_obs), np.ascontiguousarray(designs.transpose(0, 2, 1))
     out, dfs = np.full((n_shuffles, len(residuals)), np.nan), np.ones((n_shuffles, len(residuals)))
-    work, products, counts = tile_workspace(), aligned_zeros(len(flat), TILE), seen.sum(axis=1)
+    work, products, counts = aligned_zeros(_DEPTH, BLOCK), aligned_zeros(len(flat), TILE), seen.sum(axis=1)
     root, cross, rotated = np.empty(width * (width + 1) // 2), np.empty(width), np.empty(width)
-    tested = rotated[width - n_tested :]
+    tested, whole, mostly_seen = rotated[width - n_tested :], np.zeros(root.size), 2 * counts > n_obs
     for first in range(0, len(residuals), TILE):
         tile, own = residuals[first : first + TILE], pattern[first : first + TILE]
         low, high = own[0], own[-1] + 1
-        tile_products(flat, tile, work, products)
+        _tile_products(flat, tile, work, products)
         for k in range(n_shuffles):
-            grams, rank = shuffled_grams(designs[k], by_row[k], gaps[low:high], used, counts[low:high]), 0
+            for c in range(width):  # Smith's method may have zeroed a column
+                row(whole, c)[c] = dot(designs[k, c], designs[k, c])
+            grams, rank = pattern_grams(by_row[k], whole, gaps[low:high], used, mostly_seen[low:high]), 0
             for j in range(len(tile)):
                 if j == 0 or own[j] != own[j - 1]:
-                    rank = reduced_root(grams[own[j] - low], root, n_tested, cross)
+                    rank = reduced_root(grams[own[j] - low], root, n_tested)
                 df = counts[own[j]] - rank
                 if rank < 0 or df < 1:
                     continue

@@ -43,11 +43,6 @@ class ShuffleTest:
     groups: np.ndarray
 
     @property
-    def df(self) -> float:
-        """Of an outcome without gaps."""
-        return float(self.shuffles.n_rows - len(self.partition.columns))
-
-    @property
     def tolerance(self) -> float:
         """For ties."""
         return max(1e-10, 100 * self.robust.tol if self.robust else 0)
@@ -62,7 +57,7 @@ class ShuffleTest:
         width = len(self.partition.columns)
         if self.pooled:
             return 2e-11 * (1 + (self.partition.n_tested if self.smith else width)) * (5 if self.as_z else 1)
-        return (2e-8 if self.robust else 5e-10) * (3 + width)
+        return (2e-8 if self.robust else 1e-10) * (3 + width)
 
     def bars(self, observed: np.ndarray) -> np.ndarray:
         """What a shuffle must reach to count against each outcome."""
@@ -118,7 +113,7 @@ class _Complete(_Outcomes):
     def __init__(self, test: ShuffleTest, residuals: np.ndarray) -> None:
         super().__init__(test, residuals)
         self.n_columns = test.partition.n_tested if test.smith else self.n_columns - test.partition.n_still
-        self.settings = test.partition.n_tested, test.df, test.joint
+        self.settings = test.partition.n_tested, test.partition.df, test.joint
 
     def designs(self, numbers: range) -> np.ndarray:
         return self.test.partition.shuffled(*self.test.shuffles.draw(numbers), self.test.smith, complete=True)
@@ -127,7 +122,7 @@ class _Complete(_Outcomes):
         return shuffled_fits.complete_statistics(self.designs(numbers), self.residuals, *self.settings)
 
     def batch(self, numbers: range) -> np.ndarray:
-        return self.test.on_scale(self.unscaled(numbers), self.test.df)
+        return self.test.on_scale(self.unscaled(numbers), self.test.partition.df)
 
     def count(
         self, numbers: range, keep: np.ndarray | None = None, places: np.ndarray | slice = slice(0)
@@ -142,8 +137,10 @@ class _Complete(_Outcomes):
             parts = [null_counts.over_shuffles([*parts, new])]
         maxima, steps = parts[0].maxima, parts[0].steps
         steps[:, 1] = test.bars(self.observed)[screen.order[np.searchsorted(screen.bars, steps[:, 1])]]
-        steps[:, 2] = test.on_scale(steps[:, 2], test.df)
-        return replace(parts[0], maxima=np.where(maxima > -np.inf, test.on_scale(maxima, test.df), maxima))
+        steps[:, 2] = test.on_scale(steps[:, 2], test.partition.df)
+        return replace(
+            parts[0], maxima=np.where(maxima > -np.inf, test.on_scale(maxima, test.partition.df), maxima)
+        )
 
 
 class _Patterned(_Outcomes):
@@ -155,7 +152,7 @@ class _Patterned(_Outcomes):
         order, seen = np.argsort(pattern), np.ones((len(table), missing.shape[1]), bool)
         seen[pattern] = ~missing
         self.place = np.argsort(order)
-        self.patterns = pattern[order], seen, table, gaps.bit_words(seen[0])
+        self.patterns, self.bits = (pattern[order], seen), (table, gaps.bit_words(seen[0]))
         super().__init__(test, np.nan_to_num(residuals[order], copy=False))
 
     def batch(self, numbers: range) -> np.ndarray:
@@ -163,11 +160,12 @@ class _Patterned(_Outcomes):
         orders, signs = test.shuffles.draw(numbers)
         designs = test.partition.shuffled(orders, signs, test.smith, complete=False)
         common = designs, self.residuals, test.partition.n_tested, test.joint, *self.patterns
-        if test.errors is None:
-            stat, df = shuffled_fits.gappy_statistics(*common)
+        if test.errors is None and not test.partition.levels.size:
+            stat, df = shuffled_fits.gappy_statistics(*common, *self.bits)
         else:
             estimator, groups = studentised.ESTIMATORS[test.errors], test.groups[orders]
-            stat, df = studentised.studentised_statistics(*common, estimator, groups)
+            absorbed = test.partition.levels, test.partition.scale
+            stat, df = studentised.studentised_statistics(*common, estimator, groups, *absorbed)
         return test.on_scale(stat, df).take(self.place, axis=1)
 
 

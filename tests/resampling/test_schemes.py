@@ -99,6 +99,47 @@ def test_a_modelled_subject_is_a_block():
         fit.permute("visit", blocks="site")
 
 
+@pytest.mark.parametrize("missing", [0, 0.1])
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ({}, {}),
+        ({}, {"method": "smith"}),
+        ({}, {"blocks": "subject", "exchange": "both", "statistic": "tfce"}),
+        ({"weights": "w"}, {"shuffle": "flip"}),
+        ({"weights": "w"}, {"method": "smith"}),
+        ({}, {"variance_groups": "sex"}),
+        ({"cluster": "subject"}, {}),
+    ],
+)
+def test_an_absorbed_factor_is_as_its_indicators(model, options, missing):
+    ds = (
+        cohort(48, missing=missing)
+        .assign(subject=("obs", np.arange(48) // 4))
+        .assign_attrs(subject_id="subject")
+    )
+    for formula in ("y ~ age + sex", "y ~ age"):
+        absorbed = dg.fit(formula, ds, absorb="subject", **model).permute("age", 60, **options)
+        expanded = dg.fit(f"{formula} + C(subject)", ds, **model).permute("age", 60, **options)
+        assert_allclose(absorbed.p_perm, expanded.p_perm)
+        assert_allclose(absorbed.null_max, expanded.null_max, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "model", [{"vcov": "HC0"}, {"vcov": "HC1"}, {"vcov": "HC2"}, {"vcov": "CR1", "cluster": "family"}]
+)
+def test_sandwich_fits_take_the_wild_bootstrap(model, drawn):
+    ds = cohort().assign(family=("obs", np.arange(60) // 3))
+    fit = dg.fit("y ~ age + site", ds, weights="w", **model)
+    for h in ("age", "site"):
+        result = fit.permute(h, 30)
+        assert_allclose(result.stat_perm, result.stat)
+    orders, signs = drawn(result)
+    assert (orders == np.arange(60)).all() and (signs[:, ::3] == signs[:, 2::3]).all() == ("cluster" in model)
+    with pytest.raises(dg.DistGLMError, match="can't be exchanged"):
+        fit.permute("age", method="freedman-lane")
+
+
 def test_an_effect_between_blocks_moves_or_flips_them_whole():
     ds = visits()
     fit = dg.fit("y ~ group", ds, errors="independent")

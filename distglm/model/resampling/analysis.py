@@ -1,7 +1,9 @@
 """From a request to `permute` to its result."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +17,7 @@ from distglm.engine.passes import Problem
 from distglm.engine.permutation import Shuffler
 from distglm.errors import DistGLMError, DistGLMWarning, listing
 from distglm.kernels import null_counts
+from distglm.kernels.absorption import Absorption
 from distglm.kernels.contrasts import Contrast
 from distglm.kernels.map_statistics import MapStatistic
 from distglm.kernels.null_counts import NullCounts
@@ -35,7 +38,7 @@ _FEWEST_USEFUL = 20  # shuffles, for p to reach 0.05
 
 
 def analyse(fit: "Fit", request: Request) -> xr.Dataset:
-    fit.require("permute", "weights", "robust", "sandwich", "clustered")
+    fit.require("permute", "weights", "robust", "sandwich", "clustered", "absorbed")
     specification, name = fit.specification, request.spatial.statistic
     grid, hypothesis = specification.grid, resolve(request.h, specification.design, specification.basis)
     inference.check_options(hypothesis, request.alternative)
@@ -51,7 +54,8 @@ def analyse(fit: "Fit", request: Request) -> xr.Dataset:
         )
     with one_blas_thread():
         contrast = Contrast.of(specification.basis, hypothesis.weights, hypothesis.target)
-        partition = Partition.of(problem.design.rows, specification.basis.noise, contrast)
+        absorption = problem.own if isinstance(problem.own, Absorption) else None
+        partition = Partition.of(problem.design.rows, specification.basis.noise, contrast, absorption)
         scheme = choose_scheme(fit, data, partition, int(request.n), int(request.seed), **request.scheme)
     if scheme.shuffles.exhaustive and scheme.n_shuffles < _FEWEST_USEFUL:
         _warn(f"There are only {scheme.n_shuffles} distinct arrangements, so no p-value can reach 0.05.")
@@ -75,7 +79,7 @@ def analyse(fit: "Fit", request: Request) -> xr.Dataset:
         errors=scheme.errors,
         groups=scheme.groups,
     )
-    df = dfs[0] if scheme.errors is None else scheme.groups.max() if scheme.errors == "CR1" else test.df
+    df = dfs[0] if scheme.errors is None else scheme.groups.max() if scheme.errors == "CR1" else partition.df
     statistic, attrs = request.spatial.build(grid, inside, test, float(df))
     attrs |= _choices(request, scheme, "z" if as_z else result.attrs["test"])
     checkpoint = None
@@ -86,10 +90,10 @@ def analyse(fit: "Fit", request: Request) -> xr.Dataset:
             **identity(fit, data, hypothesis, scheme, inside, statistic),
         }
         checkpoint = Checkpoint(Path(request.checkpoint).expanduser(), settings)
-    observed, counts = _run(problem, inside, test, statistic, scheme.n_shuffles, checkpoint)
-    arrays, null_max, fitted_tail = _conclude(
-        request, test, statistic, observed, counts, _reported(result, inside, test)
-    )
+    reported = _reported(result, inside, test)
+    check = partial(_check_unchanged, reported, test)
+    observed, counts = _run(problem, inside, test, statistic, scheme.n_shuffles, checkpoint, check)
+    arrays, null_max, fitted_tail = _conclude(request, test, statistic, observed, counts, reported)
     attrs |= {"n_shuffles": scheme.n_shuffles, "pareto": fitted_tail}
     attrs["correction"] = wording.correction(name, attrs["null_scale"], request.step_down, fitted_tail)
     attrs["methods"] = wording.methods({**result.attrs, **attrs}, gaps, test.robust is not None)
@@ -133,6 +137,7 @@ def _run(
     statistic: MapStatistic | None,
     n_shuffles: int,
     checkpoint: Checkpoint | None,
+    check: Callable[[np.ndarray], None],
 ) -> tuple[np.ndarray, NullCounts]:
     """The observed statistics, and the counts of all shuffles."""
     saved = None if checkpoint is None else checkpoint.load()
@@ -145,6 +150,7 @@ def _run(
     with replace(problem, mask=mask).panels(1.0) as plan:
         shuffler, counts = Shuffler(plan, test, statistic), NullCounts.zeros(inside.size)
         observed, hashes = shuffler.observe(digest=checkpoint is not None)
+        check(observed)
         if checkpoint is not None:
             checkpoint = replace(
                 checkpoint, identity={**checkpoint.identity, "outcome values": digest(hashes)}
@@ -155,11 +161,19 @@ def _run(
 
 
 def _reported(result: xr.Dataset, inside: np.ndarray, test: ShuffleTest) -> np.ndarray | None:
-    """The statistic that is shuffled, if the result already has it."""
+    """The statistic that is shuffled, with the sign that it has there, if the result already holds it."""
     if test.errors is not None or (test.as_z and test.robust is not None):
         return None
     name = "stat" if not test.as_z else "z_score" if "z_score" in result.data_vars else "z"
-    return result[name].values.ravel()[inside]
+    return result[name].values.ravel()[inside] * (-1 if result.attrs["alternative"] == "less" else 1)
+
+
+def _check_unchanged(reported: np.ndarray | None, test: ShuffleTest, observed: np.ndarray) -> None:
+    """Arrays can be edited after a fit. A stray difference proves nothing: a robust fit may have two solutions."""
+    if reported is not None:
+        limits = -5 if test.joint else -1e6, 1e6  # beyond which rounding decides
+        if np.mean(~np.isclose(observed.clip(*limits), reported.clip(*limits), rtol=1e-3, atol=1e-3)) > 0.05:
+            raise DistGLMError("The data have changed since the model was fitted. Fit it again.")
 
 
 def _conclude(
@@ -173,12 +187,8 @@ def _conclude(
     """The new variables over the outcomes tested, the maxima, and whether their tail was fitted."""
     sign, known = -1 if request.alternative == "less" else 1, np.isfinite(observed)
     arrays = {} if reported is not None else {"stat_perm": sign * observed}
-    if reported is not None and not np.allclose(
-        sign * observed[known], reported[known], rtol=1e-3, atol=1e-3
-    ):
-        raise DistGLMError("The data have changed since the model was fitted. Fit it again.")
     if statistic is None:
-        values, bars = sign * reported if reported is not None else observed, test.bars(observed)
+        values, bars = observed if reported is None else reported, test.bars(observed)
         ties = test.tolerance
     else:
         values, labels = statistic.describe(observed)

@@ -41,7 +41,7 @@ def identity(
     extents = [] if statistic is None else [statistic.neighbours.extent.astype(np.float32)]
     design = fit.specification.design
     return {
-        "model": repr((design.names, design.weights, fit.specification.robust)),
+        "model": repr((design.names, design.weights, design.formula.absorbed, fit.specification.robust)),
         "hypothesis": digest(hypothesis.weights.round(12) + 0.0, hypothesis.target + 0.0),
         "predictors": digest(*predictors, scheme.partition.used),
         "arrangements": digest(shuffles.members, shuffles.layout, shuffles.flipped, scheme.groups),

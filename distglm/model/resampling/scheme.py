@@ -58,7 +58,11 @@ def choose_scheme(
 ) -> Scheme:
     """The arguments from `n` on are those of `permute`."""
     method, n_rows = _method(fit, method, shuffle, exchange, variance_groups), partition.used.size
-    names = _block_names(fit, data, partition.used, method, blocks)
+    subject, absorbed = (
+        _modelled_subject(fit, data, partition.used),
+        fit.specification.design.formula.absorbed,
+    )
+    names = _block_names(fit, method, blocks, subject)
     levels = [_codes(data, name, partition.used) for name in names]
     exchanges = [] if method == "wild" else _exchanges(names, exchange)
     groups = (
@@ -85,7 +89,7 @@ def choose_scheme(
         flipped, units = (
             (names[0], groups)
             if method == "wild" and names
-            else _flipped(partition, names, levels, exchanges)
+            else _flipped(partition, names, levels, exchanges, subject, absorbed)
         )
         swaps = swaps if shuffle == "both" else []
     total = count_arrangements(swaps, 0 if units is None else int(units.max()) + 1)
@@ -133,9 +137,9 @@ def _method(
 
 
 def _block_names(
-    fit: "Fit", data: ModelData, used: np.ndarray, method: str, blocks: str | Sequence[str] | None
+    fit: "Fit", method: str, blocks: str | Sequence[str] | None, subject: str | None
 ) -> list[str]:
-    """Those given; or else the fit's clusters, or the subjects that it models."""
+    """Those given; or else the fit's clusters, the subjects that it models, or the factor that it absorbs."""
     names = [] if blocks is None else [blocks] if isinstance(blocks, str) else list(blocks)
     if not all(isinstance(name, str) for name in names):
         raise DistGLMError("blocks must be the name of a variable, or several names from the outermost in.")
@@ -147,14 +151,14 @@ def _block_names(
         raise DistGLMError(
             "The wild bootstrap takes one variable as blocks: the outermost whose rows are dependent."
         )
-    subject = _modelled_subject(fit, data, used)
-    if subject is None or ("sandwich" in fit.features and not names):
-        return names
-    if names and subject not in names and method != "wild":
+    if not names and "sandwich" not in fit.features:
+        absorbed = None if method == "wild" else fit.specification.design.formula.absorbed
+        return [name] if (name := subject or absorbed) else []
+    if subject is not None and subject not in names and method != "wild":
         raise DistGLMError(
             f"The id {subject!r} repeats, so its rows can't be shuffled as independent. Use blocks={[*names, subject]}."
         )
-    return names or [subject]
+    return names
 
 
 def _modelled_subject(fit: "Fit", data: ModelData, used: np.ndarray) -> str | None:
@@ -162,7 +166,7 @@ def _modelled_subject(fit: "Fit", data: ModelData, used: np.ndarray) -> str | No
     design, variables = fit.specification.design, data.variables
     name = variables.dataset.attrs.get("subject_id", data.dim)
     factors = (design.formula.predictors[factor].expression.variables for factor in design.levels)
-    if not any(name in each for each in factors):
+    if name != design.formula.absorbed and not any(name in each for each in factors):
         return None
     return name if _codes(data, name, used).max() + 1 < used.size else None
 
@@ -230,14 +234,23 @@ def _checked_shuffle(shuffle: str | None, partition: Partition, reach: np.ndarra
 
 
 def _flipped(
-    partition: Partition, names: list[str], levels: list[np.ndarray], exchanges: list[str]
+    partition: Partition,
+    names: list[str],
+    levels: list[np.ndarray],
+    exchanges: list[str],
+    subject: str | None,
+    absorbed: str | None,
 ) -> tuple[str | None, np.ndarray]:
-    """The outermost blocks that are not mere strata, which stay in place and are modelled or hold moving blocks."""
+    """The outermost blocks that are more than strata, whose rows may therefore be dependent.
+
+    Strata stay in place, and either have their means in the model or hold blocks that move.
+    """
     nested = np.zeros(partition.used.size, np.int64)
     for k, (name, level) in enumerate(zip(names, levels, strict=True)):
         nested = pd.factorize(nested * (level.max() + 1) + level)[0]
-        modelled = len(partition.columns) - partition.rank_within(nested) == nested.max() + 1
-        strata = modelled or set(exchanges[k:]) != {"within"}
-        if exchanges[k] != "within" or not strata:
+        spanned = len(partition.columns) - partition.rank_within(nested)
+        means_tested = spanned > len(partition.nuisance) - partition.rank_within(nested, nuisance_only=True)
+        modelled = (name == absorbed or spanned == nested.max() + 1) and (name != subject or means_tested)
+        if exchanges[k] != "within" or not (modelled or set(exchanges[k:]) != {"within"}):
             return name, nested
     return None, np.arange(partition.used.size)
