@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from distglm.cli.printing import ALPHA
+from distglm.kernels.status import Status
 
 _HIDDEN = ("mlog10p", "z", "z_score", "status")
 _MAX_ROWS = 200
@@ -21,6 +22,10 @@ def describe_table(result: xr.Dataset, outcome_dims: Sequence[str]) -> str:
     if n_outcomes == 1:
         shown = shown.squeeze(own, drop=True)
     else:
+        if "status" in result:
+            inside = (result["status"] != Status.MASKED).reset_coords(drop=True)
+            inside = inside.any([dim for dim in inside.dims if dim not in own])
+            shown, n_outcomes = shown.where(inside), int(inside.sum())
         lines.append(f"Medians over {n_outcomes} outcomes" + _significance(result))
         shown = _overview(shown, own)
     return "\n".join([*lines, _as_text(shown)])

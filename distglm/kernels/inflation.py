@@ -20,7 +20,7 @@ def inflation(roots: Roots, transform: np.ndarray, terms: Sequence[Sequence[int]
         q, triangle = np.linalg.qr(coordinates[1:, columns])
         blocks.append((q, (triangle @ transform[columns])[:, 1:].T))
     out, rank = np.full((len(roots.table), len(terms)), np.nan), len(transform)
-    sound = roots.table[:, np.cumsum(np.arange(1, rank + 1)) - 1].all(axis=1)
+    sound = np.count_nonzero(roots.table[:, np.cumsum(np.arange(1, rank + 1)) - 1], axis=1) == rank
     sound[roots.null_pattern] = False
     numbers, step = np.flatnonzero(sound), max(_BATCH_ENTRIES // rank**2, 1)
     for start in range(0, numbers.size, step):

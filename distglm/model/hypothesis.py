@@ -138,7 +138,7 @@ def _checked(
     if not weights.any():
         raise DistGLMError(f"The contrast {text!r} has only zero weights, so it tests nothing.")
     if not basis.estimable(weights).all():
-        tied = [name for name, used in zip(design.names, basis.null.any(axis=0), strict=True) if used]
+        tied = [design.names[k] for k in np.flatnonzero(basis.null.any(axis=0))]
         raise DistGLMError(
             f"{text!r} is not estimable: the design has rank {basis.rank} with {design.n_columns} columns, "
             f"and can't separate {listing(tied)}."

@@ -73,7 +73,11 @@ def _metric(effect: frozenset[str], design: Design) -> np.ndarray:
         for name in design.formula.predictors
         if name in effect
     ]
-    return reduce(np.kron, parts, np.full((1, 1), spread))
+    return spread * _kronecker(parts)
+
+
+def _kronecker(parts: list[np.ndarray]) -> np.ndarray:
+    return reduce(np.kron, [np.ones((1, 1)), *parts])
 
 
 def effects_of(product: Product, design: Design) -> list[frozenset[str]]:
@@ -109,9 +113,7 @@ def _pure_effect(effect: frozenset[str], design: Design) -> np.ndarray:
             parts = [
                 _averaged_or_differenced(name, reduced, name in effect, design) for name, reduced in product
             ]
-            block = reduce(np.kron, parts[::-1], np.ones((1, 1))).reshape(
-                *(len(part) for part in parts[::-1]), -1
-            )
+            block = _kronecker(parts[::-1]).reshape(*(len(part) for part in parts[::-1]), -1)
             # Each product may list the predictors in another order.
             axes = [
                 names[::-1].index(name) for name in (*order, *(name for name in names if name not in effect))

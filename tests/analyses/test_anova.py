@@ -313,3 +313,13 @@ def test_weights_and_covariates_that_differ_by_outcome():
         for result, expected in zip(results, everything(ds.isel(u=k)), strict=True):
             assert_same(result.isel(u=k), expected, rtol=1e-7)
     assert_same(*(dg.fit("y ~ gm + site", each).vif().squeeze() for each in (ds.isel(u=[1]), ds.isel(u=1))))
+
+
+@pytest.mark.parametrize("case", ["filip", "longley"])
+def test_sequential_sums_add_up_in_ill_conditioned_designs(reference, case):
+    [(data, analysis)] = analyses(reference, f"nist_{case}", "nist_ols")
+    fit, values = dg.fit(analysis["formula"], data), analysis["values"]
+    ss = fit.anova(1).ss
+    assert_allclose(ss.sum(), values["r2"] * np.square(data.y - data.y.mean()).sum(), rtol=analysis["rtol"])
+    ratios = [values["coef"][name] / values["se"][name] for name in values["coef"]]
+    assert_allclose(fit.anova(2).stat, np.square(ratios[1:]), rtol=2 * analysis["rtol"])

@@ -67,6 +67,7 @@ def test_nested_models(small, large, size):
         )
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_an_outcome_masked_in_either_fit_is_masked():
     ds = cohort(shape=(3,))
     result = dg.fit("y ~ age", ds, mask=ds.u > 0).compare(dg.fit("y ~ age + sex", ds, mask=ds.u < 20))

@@ -80,3 +80,11 @@ def test_large_predictions_are_lazy(shape, memory):
 def test_refusals(new, message):
     with pytest.raises(dg.DistGLMError, match=message):
         dg.fit("y ~ age + site", cohort(), weights="w").predict(new)
+
+
+def test_a_level_may_be_given_as_a_number_or_as_text():
+    ds = cohort().assign(dose=("obs", np.arange(60) % 3))
+    as_number, as_text = (dg.fit("y ~ C(dose)", each) for each in (ds, ds.assign(dose=ds.dose.astype(str))))
+    expected = as_number.predict({"dose": [2, 0]})
+    assert_same(as_number.predict({"dose": ["2", "0"]}), expected)
+    assert_same(as_text.predict({"dose": [2.0, 0.0]}), expected)

@@ -4,6 +4,7 @@ Example: distglm predict cohort.zarr "y ~ age + sex" --new patients.csv --out pr
 """
 
 import argparse
+from pathlib import Path
 
 from distglm.cli.analysis import (
     add_model_arguments,
@@ -34,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
     with cluster(args):
         new_data = read_data(new)
         fit = get_fit(args)
-        [result] = deliver(args, fit, [fit.predict(new_data, args.level, dim=args.dim)])
+        dim = None if Path(args.new).is_file() else args.dim
+        [result] = deliver(args, fit, [fit.predict(new_data, args.level, dim=dim)])
         if not result["estimate"].chunks:
             print(describe_table(result, fit.specification.grid.dims))
         elif args.out:

@@ -109,11 +109,9 @@ def compare(fit: "Fit", other: "Fit") -> xr.Dataset:
         > margin
     )
     if small.specification.basis.centring.active and large.specification.basis.centring.active:
-        differs |= (
-            ~np.isclose(reduced["mean"], full["mean"], 1e-9, np.sqrt(margin / np.maximum(full["n"], 1)))
-            & both
-        )
-    _require_same(~differs, "different values of the outcome, the predictors or the weights")
+        spread = np.sqrt(margin / np.maximum(full["n"], 1))
+        differs |= np.abs(reduced["mean"] - full["mean"]) > spread + 1e-9 * np.abs(full["mean"])
+    _require_same(~differs[both], "different values of the outcome, the predictors or the weights")
     unmatched = testable(arrays["status"]) & ~both
     for name, values in arrays.items():
         values[unmatched] = reduced["status"][unmatched] if name == "status" else np.nan

@@ -55,8 +55,8 @@ def means(
     grid = ReferenceGrid.of(fit.specification.design, [*_listed(by), *_listed(*factors)], at)
     weights = grid.weights.reshape(-1, grid.weights.shape[-1])
     arrays = fit.gather("estimating means", _means, _Estimates(fit, weights, "marginal means"), level)
-    what = f"means by {', '.join(grid.axes)}" if grid.axes else "the overall mean"
-    methods = f"The model's estimates of {what}{grid.description} were taken as marginal means."
+    what = f"by {', '.join(grid.axes)}" if grid.axes else "overall"
+    methods = f"Marginal means were estimated {what}{grid.description}."
     return _labelled(
         fit, arrays, grid.axes, attributes(fit, "marginal means", what, methods) | {"level": level}
     )
@@ -143,13 +143,9 @@ def _text(value: Any) -> str:
     return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
-def _listed(*names: Names) -> list[str]:
-    return [
-        each
-        for name in names
-        for each in (name if isinstance(name, list | tuple) else [name])
-        if each is not None
-    ]
+def _listed(*names: Any) -> list[str]:
+    groups = [name if isinstance(name, list | tuple) else [name] for name in names if name is not None]
+    return [name for group in groups for name in group]
 
 
 class _Estimates:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import dask.array
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from distglm import settings
@@ -21,6 +22,7 @@ from distglm.kernels.contrasts import Contrast
 from distglm.kernels.distributions import t_quantile
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import testable
+from distglm.model.analyses.reference_grid import matching_level
 from distglm.model.analyses.results import WALD, attributes, check_level, is_weighted
 from distglm.model.data import Data, Variables, _plain
 from distglm.model.design import Design, RowFilter
@@ -74,7 +76,7 @@ def predict(fit: "Fit", new_data: Data, level: float = 0.95, *, dim: str | None 
         if fit.features & WALD or (is_weighted(fit) and not weights)
         else 6
     )
-    names, columns = _NAMES[:n_names], table.head(table.n_obs)
+    names, columns = _NAMES[:n_names], _with_fitted_labels(design, table.head(table.n_obs))
     predictor = _Predictor(replace(design, weights=None), specification.basis, weights, level)
     if 8 * table.n_obs * (len(names) * grid.size + design.n_columns) <= settings.block_bytes():
         arrays: dict[str, Any] = fit.gather(
@@ -110,7 +112,7 @@ def _as_dataset(values: dict) -> xr.Dataset:
 
 def _read(variables: Variables, names: Sequence[str], dim: str | None) -> tuple[str, Table]:
     columns = {name: _plain(name, variables[name]) for name in names}
-    sizes = (
+    sizes: dict[Any, int] = (
         dict(variables.dataset.sizes)
         if variables.frame is None
         else {variables.row_dim: len(variables.frame)}
@@ -135,6 +137,18 @@ def _check_types(design: Design, table: Table, weights: str | None) -> None:
         raise DistGLMError(
             f"{text[0]!r} must hold numbers, as it did in the fit, but the new data hold labels."
         )
+
+
+def _with_fitted_labels(design: Design, columns: Columns) -> Columns:
+    """A level such as 4 may have been read as a number in one table and as text in the other."""
+    out = dict(columns)
+    for name, levels in design.levels.items():
+        if (expression := design.formula.predictors[name].expression).kind == "variable":
+            codes, found = pd.factorize(columns[expression.name])
+            labels = [matching_level(value, levels) for value in found.tolist()]
+            if labels != found.tolist():
+                out[expression.name] = np.array([*labels, None], object)[codes]
+    return out
 
 
 @dataclass(frozen=True)

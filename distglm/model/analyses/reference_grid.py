@@ -100,12 +100,18 @@ def _number(value: Any) -> Any:
         return value
 
 
+def matching_level(value: Any, levels: Sequence) -> Any:
+    """The level with the same text, or else the only one that is the same number; or else the value itself."""
+    matches = [level for level in levels if str(level) == str(value)] or [
+        level for level in levels if _number(level) == _number(value)
+    ]
+    return matches[0] if len(matches) == 1 else value
+
+
 def _level(key: str, value: Any, levels: list) -> Any:
-    matches = [level for level in levels if str(level) == str(value)]
-    matches += [level for level in levels if level == _number(value)]
-    if not matches:
+    if (level := matching_level(value, levels)) not in levels:
         raise unknown(f"level of {key}", value, levels)
-    return matches[0]
+    return levels[levels.index(level)]
 
 
 def _mean(name: str, design: Design) -> float:

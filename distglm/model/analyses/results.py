@@ -55,7 +55,7 @@ def f_tests(solution: Solution, ss: np.ndarray, df_num: np.ndarray) -> dict[str,
         "df_num": df_num,
         "df": df,
         **distributions.upper_tail_results(distributions.log_f_tail(stat, df_num, df)),
-        "eta2_partial": ss / (ss + solution["rss"][:, None]),
+        "eta2_partial": ss / (ss + np.where(solution["rss"] > 0, solution["rss"], np.nan)[:, None]),
         "status": status,
     }
 
