@@ -8,18 +8,24 @@ from distglm.errors import DistGLMError, DistGLMWarning
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from distglm.findings import clusters, export
+    from distglm.fmri import first_level
     from distglm.formats.averaging import regions
-    from distglm.formats.exporting import export
     from distglm.formats.ingestion import ingest
     from distglm.formats.joining import join
     from distglm.formats.tables import read_table
     from distglm.kernels.robust import Robust
     from distglm.model.analyses.ranks import rank_test
+    from distglm.model.analyses.repeated import rm_anova
     from distglm.model.correction import correct
-    from distglm.model.fields.clusters import clusters
+    from distglm.model.covariance.known import Covariance
+    from distglm.model.covariance.pooled import ReML
+    from distglm.model.covariance.serial import AR
     from distglm.model.fields.conjunction import conjunction
     from distglm.model.fitted import Fit
     from distglm.model.fitting import fit
+    from distglm.model.levels.variances import Variances
+    from distglm.model.mixed.welch import Welch
     from distglm.model.persistence import load, save
     from distglm.reporting import plot
     from distglm.reporting.page import report
@@ -28,12 +34,18 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `distglm --help` does not wait for NumPy and Dask.
 _HOMES = {
+    "AR": "model.covariance.serial",
+    "Covariance": "model.covariance.known",
     "Fit": "model.fitted",
+    "ReML": "model.covariance.pooled",
     "Robust": "kernels.robust",
-    "clusters": "model.fields.clusters",
+    "Variances": "model.levels.variances",
+    "Welch": "model.mixed.welch",
+    "clusters": "findings",
     "conjunction": "model.fields.conjunction",
     "correct": "model.correction",
-    "export": "formats.exporting",
+    "export": "findings",
+    "first_level": "fmri",
     "fit": "model.fitting",
     "ingest": "formats.ingestion",
     "join": "formats.joining",
@@ -43,19 +55,26 @@ _HOMES = {
     "read_table": "formats.tables",
     "regions": "formats.averaging",
     "report": "reporting.page",
+    "rm_anova": "model.analyses.repeated",
     "save": "model.persistence",
     "simulate_cohort": "simulation",
 }
 
 __all__ = [
+    "AR",
+    "Covariance",
     "DistGLMError",
     "DistGLMWarning",
     "Fit",
+    "ReML",
     "Robust",
+    "Variances",
+    "Welch",
     "clusters",
     "conjunction",
     "correct",
     "export",
+    "first_level",
     "fit",
     "ingest",
     "join",
@@ -66,6 +85,7 @@ __all__ = [
     "read_table",
     "regions",
     "report",
+    "rm_anova",
     "save",
     "simulate_cohort",
 ]

@@ -125,7 +125,7 @@ def test_a_name_that_is_both_term_and_coefficient(data):
 def test_expressions(data, h, weights, target):
     fit = dg.fit("y ~ age * site", data)
     result = fit.test(h)
-    assert (result.attrs["contrast"], result.attrs["null_value"]) == ([weights], [target])
+    assert (result.attrs["contrast"], result.attrs["null_value"]) == (weights, [target])
     assert_allclose(result.effect, np.dot(weights, fit.coef) - target)
 
 

@@ -27,6 +27,7 @@ def ds():
         typed=("obs", np.where(ds.obs == 4, "n/a", ages)),
         comma=("obs", [age.replace(".", ",") for age in ages]),
         day=("obs", pd.date_range("2020", periods=30)),
+        spaced=("obs", ["M ", "M", "F"] * 10),
         half=ds.u / 20,
     )
 
@@ -46,6 +47,8 @@ def ds():
         ("site ~ age", {}, "outcome 'site' must hold numbers"),
         ("y ~ huge", {}, "huge is infinite"),
         ("y ~ log(negative)", {}, r"log\(negative\) is infinite or undefined"),
+        ("y ~ spaced", {}, "levels 'M ', 'M'"),
+        ("y ~ age + 1|site", {}, "stray"),
         ("y ~ one", {}, "only the level 'a'"),
         ("y ~ day", {}, "datetime"),
         ("y ~ half", {"dim": "obs"}, "must all lie along 'obs'"),

@@ -19,7 +19,7 @@ _MODEL_OPTIONS = {
     "mask": ("VARIABLE", "fit only the outcomes where this is true"),
     "weights": ("VARIABLE", "inverse variances, or an expression such as '1/variance'"),
     "robust": ("PSI", "bisquare or huber"),
-    "errors": ("MODEL", "'independent' accepts repeated subject ids"),
+    "errors": ("MODEL", "such as 'AR(1, by=run)' or 'Welch(group)'; 'independent' accepts repeated ids"),
     "vcov": ("KIND", "sandwich errors: HC0 to HC3, or with --cluster CR1 or CR2 (the default)"),
     "cluster": ("VARIABLE", "errors may be dependent within its groups"),
     "absorb": ("FACTOR", "adjust for it without estimating its levels; 'none' never absorbs"),

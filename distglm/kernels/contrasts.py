@@ -56,7 +56,7 @@ class Contrast:
         roots = solution.roots["cov"]
         variances = triangular.variances(roots.table, self.weights)[roots.pattern]
         return np.where(
-            self.undetermined(solution), np.nan, np.sqrt(variances * solution["variance"][:, None])
+            self.undetermined(solution), np.nan, np.sqrt(variances) * np.sqrt(solution["variance"])[:, None]
         )
 
     def status(self, solution: Solution) -> np.ndarray:

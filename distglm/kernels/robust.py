@@ -46,8 +46,8 @@ class Robust:
     def __post_init__(self) -> None:
         if self.psi not in _TUNING:
             raise unknown("robust estimator", self.psi, _TUNING)
-        for name in ("cutoff", "tol", "max_iter"):
-            if not 0 < getattr(self, name) < np.inf:
+        for value in (1 if self.tuning is None else self.tuning, self.tol, self.max_iter):
+            if not (isinstance(value, int | float) and 0 < value < np.inf):
                 raise DistGLMError(f"Robust's tuning, tol and max_iter must be positive; got {self}.")
 
     @property

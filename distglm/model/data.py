@@ -14,6 +14,7 @@ from zarr.abc.store import Store
 from distglm.engine.design_rows import Table, fits_in_memory
 from distglm.engine.source import LayeredSource, Source
 from distglm.errors import DistGLMError, listing, unknown
+from distglm.model.error_models import ErrorModel
 from distglm.model.expressions import Expression, checked, syntax_tree
 from distglm.model.formula import Formula
 from distglm.model.grid import Grid
@@ -27,6 +28,10 @@ class Variables:
 
     def __init__(self, data: Data) -> None:
         if isinstance(data, str | os.PathLike | Store):
+            if isinstance(data, str | os.PathLike) and os.path.isfile(data):
+                raise DistGLMError(
+                    f"{data} is a file, not a Zarr store. Read a table with dg.read_table, or use dg.ingest."
+                )
             data = reading.open(data)
         if isinstance(data, xr.DataArray):
             data = data.to_dataset(name="y" if data.name is None else data.name)
@@ -142,10 +147,13 @@ class ModelData:
         )
 
     def observation_coords(self) -> dict[Any, xr.Variable]:
+        """With the subject ids and visits, even where those are data variables."""
+        dataset = self.variables.dataset
+        names = [*dataset.coords, *(dataset.attrs.get(role) for role in ("subject_id", "visit"))]
         return {
-            name: each.variable
-            for name, each in self.variables.dataset.coords.items()
-            if each.dims == (self.dim,)
+            name: dataset.variables[name]
+            for name in names
+            if name in dataset.variables and dataset[name].dims == (self.dim,)
         }
 
 
@@ -167,20 +175,30 @@ def with_varying(formula: Formula, variables: Variables, weights: str | None) ->
     for term in formula.terms:
         if len(both := [name for name in term if name in varying]) > 1:
             raise DistGLMError(f"{listing(both)} differ by outcome; write their product as I(a * b).")
-    if weights is not None and varies(_weights(weights, variables)):
+    if weights is not None and varies(_arithmetic(weights, variables)):
         return replace(formula, varying=varying, varying_weights=weights), None
     return replace(formula, varying=varying), weights
 
 
 def bind(
-    formula: Formula, variables: Variables, dim: str | None, weights: str | None, cluster: str | None = None
+    formula: Formula,
+    variables: Variables,
+    dim: str | None,
+    weights: str | None,
+    cluster: str | None = None,
+    errors: ErrorModel | None = None,
 ) -> ModelData:
-    names = [*formula.variables, *filter(None, (formula.absorbed, cluster))]
+    names = [
+        *formula.variables,
+        *filter(None, (formula.absorbed, cluster)),
+        *(errors.variables if errors else ()),
+    ]
     columns = {name: _plain(name, variables[name]) for name in names}
     layers = [formula.predictors[name].expression for name in formula.varying]
+    layers += [_arithmetic(name, variables) for name in (errors.layers if errors else ())]
     used = [*formula.outcomes.values(), *layers]
     if text := weights or formula.varying_weights:
-        used.append(_weights(text, variables))
+        used.append(_arithmetic(text, variables))
         if weights:
             columns[weights] = _numbers(used[-1], variables, "weights")
         else:
@@ -215,14 +233,12 @@ def bind(
     )
 
 
-def _weights(text: str, variables: Variables) -> Expression:
+def _arithmetic(text: str, variables: Variables) -> Expression:
     expression = (
         Expression("variable", text) if text in variables else checked(syntax_tree(text.replace("^", "**")))
     )
     if not expression.variables or any(node.kind == "learned" for node in expression.walk()):
-        raise DistGLMError(
-            f"The weights {text!r} must be a variable, or arithmetic on variables such as 1 / variance."
-        )
+        raise DistGLMError(f"{text!r} must be a variable, or arithmetic on variables such as 1 / variance.")
     return expression
 
 

@@ -18,6 +18,7 @@ from distglm.model import inference, summary
 from distglm.model.analyses.anova import anova
 from distglm.model.analyses.comparison import compare, goodness, vif
 from distglm.model.analyses.diagnostics import diagnostics, influence
+from distglm.model.analyses.effects import effect_size
 from distglm.model.analyses.manova import manova
 from distglm.model.analyses.marginal import means, pairwise
 from distglm.model.analyses.moderation import moderate
@@ -122,6 +123,15 @@ class Fit:
         tested = self.weights.where(self.status.isin([Status.OK, Status.NOT_ESTIMABLE]))
         return tested.mean(self.specification.grid.dims).rename("mean_weight")
 
+    @property
+    def variance_components(self) -> xr.Dataset:
+        """The estimated parameters of the errors' covariance: variances, correlations, ICC and the like."""
+        if self.specification.errors is None:
+            raise DistGLMError(
+                "variance_components needs random effects in the formula, or a model in errors=."
+            )
+        return self.specification.errors.parameters(self)
+
     def test(self, h: Any, alternative: str = "two-sided", level: float = 0.95) -> xr.Dataset:
         """Test a hypothesis at every outcome.
 
@@ -149,6 +159,7 @@ class Fit:
 
     # Functions of a Fit, each documented in its own module.
     anova = anova
+    effect_size = effect_size
     means = means
     pairwise = pairwise
     moderate = moderate
@@ -208,6 +219,8 @@ class Fit:
 
     @property
     def _observations(self) -> Any:
+        if self.specification.errors is not None:
+            return self.specification.errors.observations(self)
         return self.origin.data(self.specification, self.summaries)[1].own or observations
 
     @property

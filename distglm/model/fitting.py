@@ -14,8 +14,9 @@ from distglm.kernels.absorption import Absorption
 from distglm.kernels.robust import Robust
 from distglm.kernels.sandwich import CLUSTERED, UNCLUSTERED, Sandwich
 from distglm.kernels.solution import Solution
-from distglm.model import grouping
+from distglm.model import error_models, grouping
 from distglm.model.data import Data, Variables, bind, with_varying
+from distglm.model.error_models import ErrorModel
 from distglm.model.fitted import Fit
 from distglm.model.formula import parse
 from distglm.model.origin import Origin
@@ -32,7 +33,7 @@ def fit(
     mask: str | xr.DataArray | None = None,
     weights: str | None = None,
     robust: str | Robust | None = None,
-    errors: str | None = None,
+    errors: str | ErrorModel | None = None,
     vcov: str | None = None,
     cluster: str | None = None,
     absorb: str | bool | None = None,
@@ -58,7 +59,8 @@ def fit(
     robust
         ``"bisquare"``, ``"huber"`` or a `Robust`.
     errors
-        ``"independent"`` confirms that rows with the same subject id are to be taken as independent.
+        A model of the errors' covariance, such as ``dg.AR(1)``. ``"independent"`` confirms that rows
+        with the same subject id are to be taken as independent.
     vcov
         Sandwich errors: ``"HC0"`` to ``"HC3"``; with `cluster`, ``"CR1"`` or ``"CR2"`` (the default).
     cluster
@@ -90,7 +92,7 @@ class Model:
         mask: Any = None,
         weights: str | None = None,
         robust: str | Robust | None = None,
-        errors: str | None = None,
+        errors: str | ErrorModel | None = None,
         vcov: str | None = None,
         cluster: str | None = None,
         absorb: str | bool | None = None,
@@ -98,9 +100,7 @@ class Model:
         for option, value in {"weights": weights, "cluster": cluster, "absorb": absorb or None}.items():
             if not isinstance(value, str | None):
                 raise DistGLMError(f"{option} must be the name of a variable, not a {type(value).__name__}.")
-        if errors not in (None, "independent"):
-            raise unknown("error model", errors, ["independent"])
-        self.robust = robust if isinstance(robust, Robust | None) else Robust(str(robust))
+        self.robust = robust if isinstance(robust, Robust) else Robust(str(robust)) if robust else None
         self.vcov, self.cluster = _checked_vcov(vcov, cluster), cluster
 
         variables = Variables(data)
@@ -108,31 +108,41 @@ class Model:
             formula, [name for name in variables.one_dimensional() if name not in (weights, cluster, absorb)]
         )
         parsed, weights = with_varying(parsed, variables, weights)
-        if absorb is None and not (robust or parsed.has_layers):
+        self.errors = _error_model(errors, parsed.random)
+        if absorb is None and not (robust or parsed.has_layers or self.errors):
             absorb = grouping.worth_absorbing(parsed, variables)
         parsed = parsed.absorbing(absorb) if isinstance(absorb, str) else parsed
         _refuse_combinations(
-            robust=self.robust, sandwich=self.vcov, varying=parsed.has_layers, absorbed=parsed.absorbed
+            robust=self.robust,
+            sandwich=self.vcov,
+            varying=parsed.has_layers,
+            absorbed=parsed.absorbed,
+            covariance=self.errors,
         )
-        self.data = bind(parsed, variables, dim, weights, cluster)
+        if self.errors and not self.errors.takes_weights:
+            _refuse_combinations(weights=weights, covariance=self.errors)
+        self.data = bind(parsed, variables, dim, weights, cluster, self.errors)
         if isinstance(mask, str):
-            variables[mask]  # refuses an unknown name
-            mask = variables.dataset.get(mask)
+            mask = xr.DataArray(variables[mask])
         inside = None if mask is None else self.data.grid.mask(mask)
 
         # With few outcomes a plain fit costs no more than a check, and makes the same refusals.
         thorough = (
-            self.data.grid.size > 8 or self.data.table.n_obs < 100_000 or bool(robust or self.vcov or absorb)
+            self.data.grid.size > 8
+            or self.data.table.n_obs < 100_000
+            or bool(robust or self.vcov or absorb or self.errors)
         )
         self.design, self._rows = learn_design(parsed, self.data.table, weights, self.data.declared, thorough)
-        self.problem = make_problem(self.data, self.design, inside, cluster)
+        self.problem = make_problem(self.data, self.design, inside, bool(cluster or self.errors))
         self.basis = self.problem.design.basis
         if self.basis.rank == 0:
             count_rows(self.data.table, weights)
             beside = f" beside the absorbed {parsed.absorbed!r}" if parsed.absorbed else ""
             raise DistGLMError(f"No column of the design varies{beside}: {listing(self.design.names)}.")
-        if errors is None:
-            grouping.refuse_repeated_ids(self.data, self.design, cluster)
+        if not (isinstance(errors, str) and errors == "independent"):
+            groupings = self.errors.dependent_within(self.data) if self.errors else []
+            groupings += [grouping.codes(self.data.table, cluster)] if cluster else []
+            grouping.refuse_repeated_ids(self.data, self.design, groupings)
         if cluster is not None:
             grouping.check_clusters(self.data, self.design, cluster, self.vcov)
 
@@ -141,8 +151,7 @@ class Model:
         for name, count in data.absent_chunks.items():
             message = f"{count} chunks of {name!r} are absent from the store and read as its fill value."
             warnings.warn(message, DistGLMWarning, stacklevel=3)
-        estimate = self._robust if self.robust else self._sandwich if self.vcov else self._least_squares
-        summaries, extras = estimate()
+        summaries, extras = self._estimate()
         rows, total = self._rows, data.table.n_obs
         if rows is None:
             complete = max(summaries.map("counting rows", _most_rows)) == total
@@ -157,11 +166,16 @@ class Model:
             data.absent_chunks,
             self.vcov,
             self.cluster,
+            self.errors,
         )
         return Fit(specification, summaries, extras, Origin.of(data, self.problem))
 
-    def _least_squares(self) -> tuple[Summaries, dict[str, xr.DataArray]]:
-        return fit_least_squares(self.problem), {}
+    def _estimate(self) -> tuple[Summaries, dict[str, xr.DataArray]]:
+        if self.errors:
+            return self.errors.estimate(self.data, self.design, self.problem)
+        if self.robust:
+            return self._robust()
+        return self._sandwich() if self.vcov else (fit_least_squares(self.problem), {})
 
     def _robust(self) -> tuple[Summaries, dict[str, xr.DataArray]]:
         assert self.robust is not None and self._rows is not None
@@ -180,6 +194,18 @@ class Model:
         sandwich = Sandwich(str(self.vcov), clusters, own if isinstance(own, Absorption) else None)
         extras = grouping.cluster_extras(sandwich, design) if self.vcov == "CR2" else {}
         return fit_sandwich(self.problem, sandwich), extras
+
+
+def _error_model(errors: str | ErrorModel | None, random: tuple[str, ...]) -> ErrorModel | None:
+    if not isinstance(errors, str | ErrorModel | None):
+        raise DistGLMError(
+            f"errors must be a model such as dg.AR(1), or 'independent'; got a {type(errors).__name__}."
+        )
+    if isinstance(errors, str):
+        errors = None if errors == "independent" else error_models.from_text(errors)
+    if random and errors:
+        raise DistGLMError("A fit can't combine random effects in the formula with a model in errors=.")
+    return error_models.named("RandomEffects").from_json({"terms": random}) if random else errors
 
 
 def _checked_vcov(vcov: str | None, cluster: str | None) -> str | None:

@@ -63,6 +63,8 @@ class Formula:
         The predictors, and the weights, that differ by outcome.
     absorbed
         A variable whose levels are adjusted for. It has no term, and then neither has the intercept.
+    random
+        The text inside each of lme4's parentheses, such as "1 + time | subject".
     """
 
     text: str
@@ -72,6 +74,7 @@ class Formula:
     varying: tuple[str, ...] = ()
     varying_weights: str | None = None
     absorbed: str | None = None
+    random: tuple[str, ...] = ()
 
     @property
     def shared(self) -> dict[str, Predictor]:
@@ -103,14 +106,17 @@ def parse(text: str, available: Iterable[str] = ()) -> Formula:
     """`available` are the variables that a "." stands for."""
     if not isinstance(text, str):
         raise DistGLMError(f"The formula must be text such as 'y ~ age + sex', not a {type(text).__name__}.")
-    bare = re.sub(_QUOTED, "q", text)
+    fixed, random = _without_random_effects(text)
+    bare = re.sub(_QUOTED, "q", fixed)
     if bare.count("~") != 1 or not all(side.strip() for side in bare.split("~")):
         raise DistGLMError(f"The formula {text!r} needs the form 'outcome ~ predictors'.")
     if "|" in bare:
-        raise DistGLMError(f"The formula {text!r} has a '|', but random effects are not supported.")
+        raise DistGLMError(
+            f"The formula {text!r} has a stray '|'. Add random effects in parentheses: + (1 | subject)."
+        )
     _refuse_bare_powers(bare)
     # In Python, ^ is exclusive or; in a formula it is always a power.
-    source = re.sub(rf"({_QUOTED})|\^", lambda match: match[1] or "**", text)
+    source = re.sub(rf"({_QUOTED})|\^", lambda match: match[1] or "**", fixed)
     try:
         parsed: Any = DefaultFormulaParser().get_terms(
             source, context={"__formulaic_variables_available__": list(available)}
@@ -126,8 +132,32 @@ def parse(text: str, available: Iterable[str] = ()) -> Formula:
         raise DistGLMError(f"The formula {text!r} has no terms; use 'y ~ 1' for a mean.")
     predictors = {factor.expr: _predictor(factor) for term in terms for factor in term}
     return Formula(
-        text, _outcomes(outcomes), predictors, tuple(tuple(f.expr for f in term) for term in terms)
+        text,
+        _outcomes(outcomes),
+        predictors,
+        tuple(tuple(f.expr for f in term) for term in terms),
+        random=random,
     )
+
+
+def _without_random_effects(text: str) -> tuple[str, tuple[str, ...]]:
+    """Take out each added, parenthesised term that holds a bar."""
+    bare, found, depth, start = re.sub(_QUOTED, lambda match: "q" * len(match[0]), text), [], 0, 0
+    for position, character in enumerate(bare):
+        start = position if depth == 0 else start
+        depth += (character == "(") - (character == ")")
+        added = bare[:start].rstrip()[-1:] in ("+", "~") and bare[position + 1 :].lstrip()[:1] in (
+            "",
+            "+",
+            "-",
+        )
+        if depth == 0 and character == ")" and "|" in bare[start:position] and added:
+            found.append((start, position))
+    fixed = text
+    for start, end in reversed(found):
+        before = fixed[:start].rstrip()
+        fixed = (before[:-1] if before.endswith("+") else f"{before} 1") + fixed[end + 1 :]
+    return fixed, tuple(text[start + 1 : end].strip() for start, end in found)
 
 
 def _refuse_bare_powers(bare: str) -> None:

@@ -99,7 +99,8 @@ class Grid:
     def array(
         self, name: str, values: np.ndarray, along: Mapping[str, Sequence] | None = None
     ) -> xr.DataArray:
-        return self.dataset({name: values}, along)[name].assign_attrs(self.labels.attrs)
+        key = name if name in _RESULT_NAMES else "stat"  # a dimension may well be called n or sigma
+        return self.dataset({key: values}, along)[key].rename(name).assign_attrs(self.labels.attrs)
 
     def mask(self, mask: Any) -> np.ndarray:
         """A mask as booleans on this grid, matched by its labels."""

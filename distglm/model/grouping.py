@@ -56,8 +56,11 @@ def _nested(inner: np.ndarray, outer: np.ndarray) -> bool:
     return bool((pd.Series(outer).groupby(inner).nunique() <= 1).all())
 
 
-def refuse_repeated_ids(data: ModelData, design: Design, cluster: str | None) -> None:
-    """Repeated measures taken as independent give p-values that are far too small."""
+def refuse_repeated_ids(data: ModelData, design: Design, groupings: list[np.ndarray]) -> None:
+    """Repeated measures taken as independent give p-values that are far too small.
+
+    The model allows for dependence within the groups of each of `groupings`.
+    """
     variables, formula = data.variables, design.formula
     name = variables.dataset.attrs.get("subject_id", data.dim if data.dim in _SUBJECT_DIMENSIONS else "")
     modelled = {
@@ -70,12 +73,12 @@ def refuse_repeated_ids(data: ModelData, design: Design, cluster: str | None) ->
         return
     used = _used_rows(data, design)
     ids = ids[used]
-    if cluster is not None and _nested(ids.to_numpy(), codes(data.table, cluster)[used]):
+    if any(_nested(ids.to_numpy(), groups[used]) for groups in groupings):
         return
     if len(repeated := ids[ids.duplicated()].dropna().unique()):
         raise DistGLMError(
             f"The id {name!r} repeats ({listing(repeated, 3)}), but the model ignores repeated measures. "
-            f"Add C({name}) to the formula, set cluster={name!r}, keep one row for each, "
+            f"Add (1 | {name}) or C({name}) to the formula, set cluster={name!r}, keep one row for each, "
             "or pass errors='independent' (--errors independent)."
         )
 

@@ -10,10 +10,11 @@ import xarray as xr
 from distglm.engine.robust import calibrate
 from distglm.errors import DistGLMError, unknown
 from distglm.kernels.calibration import Calibrator
-from distglm.kernels.contrasts import Contrast, ExactNull, Null, f_test, t_test
+from distglm.kernels.contrasts import Contrast, Null, f_test, t_test
 from distglm.kernels.sandwich import Sandwich
 from distglm.kernels.sandwich_null import sandwich_null
 from distglm.kernels.solution import Solution
+from distglm.model.error_models import exact_null
 from distglm.model.grouping import cluster_setting
 from distglm.model.hypothesis import Hypothesis
 
@@ -45,11 +46,15 @@ def test(fit: "Fit", hypothesis: Hypothesis, alternative: str, level: float) -> 
         "formula": fit.formula,
         "estimator": specification.estimator,
         "coefficients": specification.design.names,
-        "contrast": hypothesis.weights.tolist(),
+        "contrast": hypothesis.weights.ravel().tolist(),  # row by row: NetCDF has no nested attributes
         "null_value": hypothesis.target.tolist(),
     }
     if not hypothesis.joint:
         attrs["level"] = level
+    if "prior" in fit.extras:
+        attrs["methods"] = fit.extras["prior"].attrs["methods"]
+    if specification.errors is not None:
+        attrs["methods"] = specification.errors.methods(fit)
     return specification.grid.dataset(test_arrays(fit, hypothesis, alternative, level), attrs=attrs)
 
 
@@ -64,6 +69,8 @@ def test_arrays(
 def null_of(fit: "Fit", contrast: Contrast) -> Callable[[Solution], Null]:
     """What gives the null distribution of a contrast's statistic, for any part of the summaries."""
     specification = fit.specification
+    if specification.errors is not None:
+        return specification.errors.null(fit, contrast)
     if specification.vcov is not None:
         sandwich, rows = (
             cluster_setting(fit.extras)
@@ -72,16 +79,12 @@ def null_of(fit: "Fit", contrast: Contrast) -> Callable[[Solution], Null]:
         )
         return partial(sandwich_null, contrast=contrast, sandwich=sandwich, rows=rows)
     if specification.robust is None or not specification.robust.calibrate:
-        return _exact_null
+        return exact_null
     sampled = fit.extras["calibration_rows"].values
     calibrator = Calibrator(
         sampled, specification.rows.used, specification.basis.noise, specification.robust, contrast
     )
     return partial(calibrator.null, curves=calibrate(calibrator, fit.summaries))
-
-
-def _exact_null(solution: Solution) -> Null:
-    return ExactNull(solution["df"])
 
 
 def _test(

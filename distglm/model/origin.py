@@ -1,12 +1,13 @@
 """A fit's way back to its data, for the results that must read them again."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from distglm.engine.least_squares import fit_least_squares
 from distglm.engine.passes import Problem
+from distglm.engine.source import LayeredSource
 from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError
 from distglm.kernels.solution import Solution
@@ -51,7 +52,12 @@ class Origin:
         advice = "Fit again, or pass the original data with dg.load(path, data=...)."
         try:
             data = bind(
-                design.formula, Variables(source), specification.dim, design.weights, specification.cluster
+                design.formula,
+                Variables(source),
+                specification.dim,
+                design.weights,
+                specification.cluster,
+                specification.errors,
             )
             if (data.table.n_obs, data.grid.dims, data.grid.shape) != (
                 specification.rows.total,
@@ -61,8 +67,15 @@ class Origin:
                 raise DistGLMError("Their shape differs.")
             before = summaries.gather("checking the data", grid.size, _signature)
             mask = before.pop("fitted").reshape(grid.shape)
-            problem = make_problem(data, design, mask, specification.cluster, specification.basis)
-            now = fit_least_squares(problem).gather("checking the data", grid.size, _signature)
+            problem = make_problem(
+                data, design, mask, bool(specification.cluster or specification.errors), specification.basis
+            )
+            plain = (
+                problem
+                if problem.own or not isinstance(data.outcome, LayeredSource)
+                else replace(problem, source=data.outcome.layers[0])
+            )
+            now = fit_least_squares(plain).gather("checking the data", grid.size, _signature)
         except DistGLMError as error:
             raise DistGLMError(f"{changed} that were fitted. {error} {advice}") from error
         if not all(

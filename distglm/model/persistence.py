@@ -16,6 +16,7 @@ from distglm.errors import DistGLMError
 from distglm.kernels.basis import Basis, Centring
 from distglm.kernels.robust import Robust
 from distglm.kernels.solution import Solution
+from distglm.model import error_models
 from distglm.model.data import Data
 from distglm.model.design import Design
 from distglm.model.fitted import Fit
@@ -124,6 +125,8 @@ def _write_fit(fit: Fit, store: Path) -> None:
             "absent_chunks": specification.absent_chunks,
             "vcov": specification.vcov,
             "cluster": specification.cluster,
+            "errors": specification.errors
+            and [type(specification.errors).__name__, specification.errors.to_json()],
             "source": fit.origin.address,
             "parts": [(part.first, part.last) for part in stored],
             "extras": list(fit.extras),
@@ -146,6 +149,7 @@ def _read_fit(store: OpenStore, data: Data | None) -> Fit:
         record["absent_chunks"],
         record["vcov"],
         record["cluster"],
+        record["errors"] and error_models.named(record["errors"][0]).from_json(record["errors"][1]),
     )
     stored = [StoredPart(store, f"{FIT_GROUP}/parts/{k}", *ends) for k, ends in enumerate(record["parts"])]
     size = sum(

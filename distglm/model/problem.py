@@ -17,16 +17,16 @@ _HELD_BLOCKS = 16  # how large a design may be, in blocks, when its rows can't b
 
 
 def make_problem(
-    data: ModelData, design: Design, mask: np.ndarray | None, cluster: str | None, basis: Basis | None = None
+    data: ModelData, design: Design, mask: np.ndarray | None, whole: bool, basis: Basis | None = None
 ) -> Problem:
-    """The basis is found from the data, unless one is given."""
+    """The basis is found from the data, unless one is given. `whole` forbids splitting the design's rows."""
     formula, table = design.formula, data.table
-    if not (formula.absorbed or formula.has_layers or cluster):
+    if not (formula.absorbed or formula.has_layers or whole):
         return Problem(data.outcome, mask, design_rows(table, design.build, design.constant, basis))
     needed, limit = 8 * table.n_obs * (design.n_columns + 4), _HELD_BLOCKS * settings.block_bytes()
     if needed > limit:
         raise DistGLMError(
-            "Clusters, absorbed factors, and weights or covariates that differ by outcome need the whole design "
+            "Clusters, error models, absorbed factors and designs that differ by outcome need the whole design "
             f"in each task. It takes {needed / 2**20:.0f} MiB, and the limit is {_HELD_BLOCKS} times "
             f"distglm.block-size, {limit / 2**20:.0f} MiB."
         )

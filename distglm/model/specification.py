@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from distglm.kernels.basis import Basis
 from distglm.kernels.robust import Robust
 from distglm.model.design import Design
+from distglm.model.error_models import ErrorModel
 from distglm.model.grid import Grid
 from distglm.model.survey import RowCounts
 
@@ -15,6 +16,7 @@ FEATURES = {
     "clustered": "clustered errors",
     "varying": "weights or covariates that differ by outcome",
     "absorbed": "an absorbed factor",
+    "covariance": "a model of the errors' covariance",
     "moderated": "moderated variances",
 }
 
@@ -30,6 +32,7 @@ class Specification:
     absent_chunks: dict[str, int]
     vcov: str | None = None
     cluster: str | None = None
+    errors: ErrorModel | None = None
 
     @property
     def features(self) -> frozenset[str]:
@@ -38,6 +41,7 @@ class Specification:
             "robust": self.robust,
             "clustered": self.cluster,
             "sandwich": self.vcov and not self.cluster,
+            "covariance": self.errors,
             "varying": self.design.formula.has_layers,
             "absorbed": self.design.formula.absorbed,
         }
@@ -45,6 +49,8 @@ class Specification:
 
     @property
     def estimator(self) -> str:
+        if self.errors is not None:
+            return self.errors.description
         if self.robust is not None:
             textbook = "" if self.robust.leverage else ", no leverage adjustment"
             return f"robust regression ({self.robust.psi}, tuning {self.robust.cutoff:g}{textbook})"

@@ -18,6 +18,7 @@ from distglm.model.formula import Formula, Predictor
 from distglm.model.transforms import LEARNED
 
 MAX_COLUMNS = 5000
+_MARKERS = ("", "nan", "n/a", "<na>")
 _NUMBER = re.compile(r"\s*[-+<>]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?\s*%?\s*")
 
 
@@ -145,6 +146,7 @@ def _levels(predictor: Predictor, counts: Counter, declared: Mapping[str, list])
     order = predictor.levels or (declared.get(expression.name) if expression.kind == "variable" else None)
     if order is None and predictor.coding is None:
         _refuse_numbers_as_text(name, counts)
+        _refuse_accidental_levels(name, counts)
     if len(counts) > MAX_COLUMNS:
         raise DistGLMError(
             f"The factor {name} has more than {MAX_COLUMNS} levels; it can only be absorbed (absorb=)."
@@ -179,6 +181,20 @@ def _refuse_numbers_as_text(name: str, counts: Counter) -> None:
         )
         raise DistGLMError(
             f"The column {name!r} {found}. Convert it to numbers, or write C({name}) if it is a factor."
+        )
+
+
+def _refuse_accidental_levels(name: str, counts: Counter) -> None:
+    stripped = Counter(str(level).strip() for level in counts)
+    suspects = [
+        level
+        for level in counts
+        if stripped[str(level).strip()] > 1 or str(level).strip().lower() in _MARKERS
+    ]
+    if suspects:
+        raise DistGLMError(
+            f"The column {name!r} has the levels {listing(suspects, 4)}, which look like stray spaces or missing values. "
+            f"Clean them (dg.read_table does), or write C({name}) if they are meant."
         )
 
 

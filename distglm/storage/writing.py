@@ -70,6 +70,9 @@ def _swap_in(staging: Path, target: Path, overwrite: bool) -> None:
 
 def write_dataset(dataset: xr.Dataset, store: Path, group: str = "") -> None:
     """Write a Dataset into a store being filled. Dask variables keep their chunks."""
+    dataset = dataset.reset_index(
+        [dim for dim in dataset.dims if isinstance(dataset.indexes.get(dim), pd.MultiIndex)]
+    )
     variables = {name: _storable(str(name), variable) for name, variable in dataset.variables.items()}
     clean = xr.Dataset(
         {name: variables[name] for name in dataset.data_vars},

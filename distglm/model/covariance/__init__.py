@@ -1,0 +1,1 @@
+"""Generalised least squares: known, pooled and serial covariances."""

@@ -1,0 +1,1 @@
+"""First-level fMRI models, and group models of their effects."""

@@ -1,0 +1,1 @@
+"""Covariances estimated for each outcome: random effects and group variances."""
