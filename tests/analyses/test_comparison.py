@@ -6,6 +6,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 
 import distglm as dg
+from distglm.cli import main
 from distglm.kernels.status import Status
 from tests.analyses.tables import both_ways, gappy, own_rows
 from tests.support import analyses, assert_same, cohort, small_blocks
@@ -116,3 +117,16 @@ def test_variance_inflation(size):
     for formula, message in {"y ~ 0 + age + w": "intercept", "y ~ age + I(2 * age)": "infinite"}.items():
         with pytest.raises(dg.DistGLMError, match=message):
             dg.fit(formula, ds).vif()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_saved_fits_with_failed_outcomes_are_compared_from_the_command_line(tmp_path):
+    ds = cohort(shape=(6,), missing=0.1)
+    ds.y[:, 0], ds.y[:, 1], ds.y[0, 2], ds.y[3:, 3], ds.y[:, 4] = 1.0, np.nan, np.inf, np.nan, 2 * ds.age
+    data, small, large, out = (str(tmp_path / f"{name}.zarr") for name in ("data", "small", "large", "out"))
+    dg.save(ds, data)
+    dg.save(dg.fit("y ~ center(age)", data, weights="w"), small)
+    dg.save(fit := dg.fit("y ~ age + sex * site", data, weights="w"), large)
+    assert main(["compare", large, "--against", small, "--out", out]) == 0
+    assert_same(dg.load(out).status, fit.status)
+    assert_allclose(dg.load(out).p, fit.test(["sex", "site", "sex:site"]).p)

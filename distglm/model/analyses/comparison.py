@@ -144,7 +144,10 @@ def _require_same(same: bool | np.ndarray, difference: str) -> None:
 
 
 def _totals(solution: Solution) -> dict[str, np.ndarray]:
-    return {name: solution[name] for name in ("n", "rss", "tss", "mean", "status")}
+    sums = {
+        name: np.where(np.isnan(solution["rss"]), np.nan, solution[name]) for name in ("rss", "tss", "mean")
+    }
+    return {**sums, "n": solution["n"], "status": solution["status"]}
 
 
 def _nested_test(solution: Solution, steps: Steps) -> dict[str, np.ndarray]:
