@@ -87,7 +87,7 @@ def _from_pandas(array: Any) -> tuple[np.ndarray, dict[str, Any]]:
     return np.asarray(array) if array.dtype.kind in "mM" else array.to_numpy(object, na_value=None), {}
 
 
-def _plain(name: str, variable: xr.Variable) -> xr.Variable:
+def numbers_or_text(name: str, variable: xr.Variable) -> xr.Variable:
     """As numbers or as text."""
     if not isinstance(variable.dtype, np.dtype):
         variable = xr.Variable(variable.dims, *_from_pandas(pd.array(variable.data)), fastpath=True)
@@ -193,7 +193,7 @@ def bind(
         *filter(None, (formula.absorbed, cluster)),
         *(errors.variables if errors else ()),
     ]
-    columns = {name: _plain(name, variables[name]) for name in names}
+    columns = {name: numbers_or_text(name, variables[name]) for name in names}
     layers = [formula.predictors[name].expression for name in formula.varying]
     layers += [_arithmetic(name, variables) for name in (errors.layers if errors else ())]
     used = [*formula.outcomes.values(), *layers]
@@ -260,7 +260,7 @@ def _layer(expression: Expression, variables: Variables, outcome: xr.Variable, d
 
 def _numbers(expression: Expression, variables: Variables, role: str) -> xr.Variable:
     """An expression without learning transforms, evaluated lazily."""
-    inputs = {name: _plain(name, variables[name]) for name in expression.variables}
+    inputs = {name: numbers_or_text(name, variables[name]) for name in expression.variables}
     for name, each in inputs.items():
         if each.dtype.kind in "OU":
             found = pd.Series(each[(slice(10_000), *(slice(1),) * (each.ndim - 1))].values.ravel()).dropna()

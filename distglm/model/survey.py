@@ -193,7 +193,7 @@ def _refuse_accidental_levels(name: str, counts: Counter) -> None:
     ]
     if suspects:
         raise DistGLMError(
-            f"The column {name!r} has the levels {listing(suspects, 4)}, which look like stray spaces or missing values. "
+            f"The column {name!r} has the levels {listing(suspects, 4)}, like stray spaces or missing values. "
             f"Clean them (dg.read_table does), or write C({name}) if they are meant."
         )
 

@@ -83,6 +83,8 @@ def _model(overview: Overview) -> Iterator[str]:
     how = (
         "robust regression"
         if specification.robust
+        else specification.errors.description
+        if specification.errors
         else "weighted least squares"
         if design.weights or design.formula.varying_weights
         else "ordinary least squares"
@@ -130,6 +132,8 @@ def _model(overview: Overview) -> Iterator[str]:
         )
     elif specification.vcov:
         yield f"Standard errors were heteroscedasticity-consistent ({specification.vcov})."
+    if specification.errors:
+        yield specification.errors.methods(fit)
     if "prior" in fit.extras:
         yield fit.extras["prior"].attrs["methods"]
 

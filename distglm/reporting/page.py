@@ -158,7 +158,11 @@ def _check_belongs(test: xr.Dataset, fit: Fit) -> None:
             raise DistGLMError(
                 f"A result has the {name} {test.attrs[name]!r}, but the fit has {own!r}. A report covers one fit."
             )
-    if "contrast" in test.attrs and "df" in test and not fit.features & {"sandwich", "clustered"}:
+    if (
+        "contrast" in test.attrs
+        and "df" in test
+        and not fit.features & {"sandwich", "clustered", "covariance"}
+    ):
         df = test["df"].where(test["p"].notnull()).values
         if not np.isin(df[~np.isnan(df)], fit.df.values).all():
             raise DistGLMError(

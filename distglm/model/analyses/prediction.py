@@ -24,7 +24,7 @@ from distglm.kernels.solution import Solution
 from distglm.kernels.status import testable
 from distglm.model.analyses.reference_grid import matching_level
 from distglm.model.analyses.results import WALD, attributes, check_level, is_weighted
-from distglm.model.data import Data, Variables, _plain
+from distglm.model.data import Data, Variables, numbers_or_text
 from distglm.model.design import Design, RowFilter
 from distglm.model.survey import is_text
 
@@ -50,8 +50,8 @@ def predict(fit: "Fit", new_data: Data, level: float = 0.95, *, dim: str | None 
     -------
     `estimate` and its `se`; `ci_low` and `ci_high` for the mean; `pi_low` and `pi_high` for a new value.
     They are lazy when large, and NaN where a predictor is missing or the row is not estimable.
-    A weighted fit has prediction intervals only if `new_data` has the weights. Robust and clustered fits
-    have no intervals, and sandwich fits none for a new value.
+    A weighted fit has prediction intervals only if `new_data` has the weights. Robust and clustered fits,
+    and those with an error model, have no intervals, and sandwich fits none for a new value.
     """
     fit.require(
         "Prediction",
@@ -71,7 +71,7 @@ def predict(fit: "Fit", new_data: Data, level: float = 0.95, *, dim: str | None 
     _check_types(design, table, weights)
     n_names = (
         2
-        if fit.features & {"robust", "clustered"}
+        if fit.features & {"robust", "clustered", "covariance"}
         else 4
         if fit.features & WALD or (is_weighted(fit) and not weights)
         else 6
@@ -111,7 +111,7 @@ def _as_dataset(values: dict) -> xr.Dataset:
 
 
 def _read(variables: Variables, names: Sequence[str], dim: str | None) -> tuple[str, Table]:
-    columns = {name: _plain(name, variables[name]) for name in names}
+    columns = {name: numbers_or_text(name, variables[name]) for name in names}
     sizes: dict[Any, int] = (
         dict(variables.dataset.sizes)
         if variables.frame is None

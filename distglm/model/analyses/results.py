@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from distglm.model.fitted import Fit
 
 # The features under which a contrast's covariance is not least squares'.
-WALD = frozenset({"robust", "sandwich", "clustered"})
+WALD = frozenset({"robust", "sandwich", "clustered", "covariance"})
 
 
 def is_weighted(fit: "Fit") -> bool:
