@@ -132,7 +132,12 @@ def removal() -> Iterator[bool]:
     nuisance = x[:, 2:] - x[:, 2:].mean(axis=0)
 
     def ours() -> np.ndarray:
-        return dg.fit(formula, data).remove([f"x{k}" for k in range(1, N_COLUMNS - 1)]).y.max("obs").values
+        return (
+            dg.fit(formula, data)
+            .remove([f"x{k}" for k in range(1, N_COLUMNS - 1)])
+            .y.max("obs", skipna=False)
+            .values
+        )
 
     def one(y: np.ndarray, x: np.ndarray) -> float:
         return (y - nuisance @ sm.OLS(y, x).fit().params[2:]).max()

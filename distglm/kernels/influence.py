@@ -50,11 +50,29 @@ def set_leverage(z: np.ndarray, root: np.ndarray, work: np.ndarray, out: np.ndar
 
 
 @jit
-def _leverages(z: np.ndarray, roots: np.ndarray) -> np.ndarray:
-    out, work = np.empty((len(roots), z.shape[1])), np.empty(z.shape[1])
-    for j in range(len(roots)):
-        set_leverage(z, roots[j], work, out[j])
-    return out
+def _scale_by_leverage(
+    z: np.ndarray,
+    roots: np.ndarray,
+    pattern: np.ndarray,
+    order: np.ndarray,
+    unit: np.ndarray,
+    kind: int,
+    e: np.ndarray,
+) -> None:
+    """Turn residuals `e` times their `unit` into leverages (kind 0), standardised ones (1), or Cook's roots (2)."""
+    factor, work, current = np.empty(z.shape[1]), np.empty(z.shape[1]), -1
+    for j in order:
+        if pattern[j] != current:
+            current = pattern[j]
+            set_leverage(z, roots[current], work, factor)
+            for i in range(factor.size):
+                h, rest = factor[i], 1 - factor[i] if factor[i] < FULL_LEVERAGE else np.nan
+                if kind:
+                    factor[i] = np.sqrt(rest if kind == 1 else h) / rest
+                elif np.isnan(rest):
+                    factor[i] = 1.0
+        for i in range(factor.size):
+            e[j, i] = factor[i] * (e[j, i] * unit[j] if kind else np.nan if np.isnan(e[j, i]) else 1.0)
 
 
 def studentized(standardized: np.ndarray, df: np.ndarray) -> np.ndarray:
@@ -65,18 +83,17 @@ def studentized(standardized: np.ndarray, df: np.ndarray) -> np.ndarray:
 
 def measure(rows: Rows, y: np.ndarray, solution: Solution, name: str) -> np.ndarray:
     """One of `MEASURES`, (n_obs, n_outcomes)."""
-    roots, values = solution.gram_roots, weighted_residuals(rows, y, solution)
-    leverage = _leverages(np.ascontiguousarray(rows.z), roots.table)
-    own = roots.pattern if len(leverage) > 1 else slice(None)
-    if name == "leverage":
-        return np.where(np.isnan(values), np.nan, np.where(leverage < FULL_LEVERAGE, leverage, 1.0)[own]).T
-    rank, df, sigma = (each[:, None] for each in spread(solution))
-    leverage[leverage >= FULL_LEVERAGE] = np.nan
+    roots, values, (rank, df, sigma) = (
+        solution.gram_roots,
+        weighted_residuals(rows, y, solution),
+        spread(solution),
+    )
+    z, order = np.ascontiguousarray(rows.z), np.argsort(roots.pattern, kind="stable")
     with np.errstate(all="ignore"):
-        values *= (1 / np.sqrt(1 - leverage))[own]
-        values /= sigma
+        unit, kind = (
+            (1 / (sigma * np.sqrt(rank)), 2) if name == "cooks_d" else (1 / sigma, int(name != "leverage"))
+        )
+        _scale_by_leverage(z, roots.table, roots.pattern, order, unit, kind, values)
         if name == "cooks_d":
             values *= values
-            values *= (leverage / (1 - leverage))[own]
-            values /= rank
-        return (studentized(values, df) if name == "studentized" else values).T
+        return (studentized(values, df[:, None]) if name == "studentized" else values).T

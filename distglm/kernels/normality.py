@@ -5,35 +5,48 @@ is judged as one of two. The usual sum of their squares takes them for independe
 they are not, even with hundreds of observations.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy import special
 
 from distglm.kernels.basis import Rows
+from distglm.kernels.influence import FULL_LEVERAGE
 
 _MIN_DF = 7
-_NEGLIGIBLE_LEVERAGE = 0.05  # such a row adds less than 0.003 to its sum of fourth powers
+_SLIGHT_ODDS = 0.05  # of a row's leverage: it adds at most about 0.003 to its sum of fourth powers
 _BLOCK_VALUES = 2**21
 
 
-def redundancy(rows: Rows, full_leverage: float) -> float:
-    """How many residuals carry the information of one about kurtosis: 2 with a term for each pair of rows.
+@dataclass(frozen=True)
+class Redundancy:
+    """How far a design's residuals repeat each other's information about kurtosis.
 
-    It is the mean over rows of the sum of the fourth powers of their residuals' correlations with all others.
+    `excess` is the mean over rows of the sum of the fourth powers of their residual's correlations with the
+    others: 1 with a term for each pair of rows. `odds` is the rank over the residual degrees of freedom.
     """
-    q = np.linalg.qr(rows.z.T[rows.scale > 0])[0]
-    leverage = np.square(q).sum(axis=1)
-    free = leverage < full_leverage
-    q, leverage = q[free] / np.sqrt(1 - leverage[free, None]), leverage[free]
-    light = leverage <= _NEGLIGIBLE_LEVERAGE
-    odds = leverage[light] / (1 - leverage[light])  # a light row's correlations are taken to be equal
-    heavy, total = np.flatnonzero(~light), float(np.square(odds).sum()) / max(len(q) - 1, 1)
-    step = max(_BLOCK_VALUES // max(len(q), 1), 1)
-    for start in range(0, heavy.size, step):
-        block = heavy[start : start + step]
-        correlations = q[block] @ q.T
-        correlations[np.arange(block.size), block] = 0.0
-        total += float(np.square(np.square(correlations)).sum())
-    return 1 + total / max(len(q), 1)
+
+    excess: float = 0.0
+    odds: float = 1.0
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Redundancy":
+        q = np.linalg.qr(rows.z.T[rows.scale > 0])[0]
+        leverage, df = np.square(q).sum(axis=1), len(q) - q.shape[1]
+        if df < _MIN_DF:
+            return cls()
+        free = leverage < FULL_LEVERAGE
+        q = q[free] / np.sqrt(1 - leverage[free, None])
+        odds = np.square(q).sum(axis=1)
+        light = odds <= _SLIGHT_ODDS
+        total = np.square(odds[light]).sum() / (len(q) - 1)  # as if their correlations were equal
+        heavy, step = np.flatnonzero(~light), max(_BLOCK_VALUES // len(q), 1)
+        for start in range(0, heavy.size, step):
+            block = heavy[start : start + step]
+            correlations = q[block] @ q.T
+            correlations[np.arange(block.size), block] = 0.0
+            total += np.square(np.square(correlations)).sum()
+        return cls(float(total) / len(q), max(len(q) - df, 1) / df)
 
 
 def shape(powers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -48,7 +61,7 @@ def shape(powers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def log_p(
-    skewness: np.ndarray, kurtosis: np.ndarray, n: np.ndarray, df: np.ndarray, redundancy: float
+    skewness: np.ndarray, kurtosis: np.ndarray, n: np.ndarray, df: np.ndarray, design: Redundancy
 ) -> np.ndarray:
     """For `n` residuals on `df` degrees of freedom; NaN with too few for the approximations.
 
@@ -56,13 +69,22 @@ def log_p(
     variances. The shapes of their distributions are those in a plain sample of equal information.
     """
     df = np.where(df >= _MIN_DF, df, np.nan)
-    # Gaps leave fewer rows for each column, which correlates the residuals as in a random design.
-    own = np.maximum(redundancy, 1 + 3 * (n - df - 1) ** 2 / (df * (df + 2) * (n - 1)))
-    sphere, size = df**2 / ((df + 2) * (df + 4)), np.maximum(n / own, _MIN_DF + 1)
+    # Gaps leave fewer rows for each column. That correlates the residuals as in a random design, or, where
+    # the design has small groups, as the cube of the leverage's odds.
+    odds = (n - df) / df
+    own = 1 + np.maximum(
+        3 * (n - df - 1) ** 2 / (df * (df + 2) * (n - 1)),
+        np.minimum(design.excess * (odds / design.odds) ** 3, np.maximum(odds, design.excess)),
+    )
+    sphere, size = df**2 / ((df + 2) * (df + 4)), np.maximum(n / (own - df**-3), _MIN_DF + 1)
     skewness = skewness / np.sqrt(6 * sphere * (1 - df**-2) / n)
     variance = 24 * sphere / (df + 6) * (df * own / n - 3 / (df + 2))
     kurtosis = (kurtosis - 3 * df / (df + 2)) / np.sqrt(variance)
-    larger = np.maximum(np.abs(_skewness_score(skewness, size)), np.abs(_kurtosis_score(kurtosis, size)))
+    skew = 6 * (size * size - 5 * size + 2) / ((size + 7) * (size + 9))
+    skew *= np.sqrt(6 * (size + 3) * (size + 5) / (size * (size - 2) * (size - 3)))
+    # With many columns the kurtosis has a longer lower tail. This allowance was chosen by simulation.
+    skew *= np.where(kurtosis < 0, np.cbrt(df / (n - 1)), 1)
+    larger = np.maximum(np.abs(_skewness_score(skewness, size)), np.abs(_kurtosis_score(kurtosis, skew)))
     one = np.log(2) + special.log_ndtr(-larger)
     return np.minimum(one + np.log(2 - np.exp(one)), 0.0)
 
@@ -74,10 +96,8 @@ def _skewness_score(standard: np.ndarray, n: np.ndarray) -> np.ndarray:
     return np.arcsinh(standard * np.sqrt(stretch / 2)) / np.sqrt(np.log1p(stretch) / 2)
 
 
-def _kurtosis_score(standard: np.ndarray, n: np.ndarray) -> np.ndarray:
+def _kurtosis_score(standard: np.ndarray, skew: np.ndarray) -> np.ndarray:
     """By the reciprocal of a chi-square with the null's skewness."""
-    skew = 6 * (n * n - 5 * n + 2) / ((n + 7) * (n + 9))
-    skew *= np.sqrt(6 * (n + 3) * (n + 5) / (n * (n - 2) * (n - 3)))
     df = 6 + 8 / skew * (2 / skew + np.sqrt(1 + 4 / skew**2))
     position = 1 + standard * np.sqrt(2 / (df - 4))
     # The curve has a pole above the least possible kurtosis, so it is continued along a tangent.

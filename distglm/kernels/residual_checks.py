@@ -11,6 +11,7 @@ from distglm.kernels.chi_square import log_chi_square_tail
 from distglm.kernels.influence import FULL_LEVERAGE, set_leverage, spread, studentized, weighted_residuals
 from distglm.kernels.jit import jit, leaf
 from distglm.kernels.moments import Moments
+from distglm.kernels.normality import Redundancy
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
 from distglm.kernels.triangular import dot, row
@@ -43,11 +44,13 @@ class Tally:
     squares: Moments
 
 
-def check_panel(y: np.ndarray, solution: Solution, rows: Rows, redundancy: float) -> dict[str, np.ndarray]:
+def check_panel(
+    y: np.ndarray, solution: Solution, rows: Rows, redundancy: Redundancy
+) -> dict[str, np.ndarray]:
     return finish(tally(rows, y, solution, redundancy), solution, redundancy)
 
 
-def tally(rows: Rows, y: np.ndarray, solution: Solution, redundancy: float) -> Tally:
+def tally(rows: Rows, y: np.ndarray, solution: Solution, redundancy: Redundancy) -> Tally:
     roots, residuals = solution.gram_roots, weighted_residuals(rows, y, solution)
     z, order = np.ascontiguousarray(rows.z), np.argsort(roots.pattern, kind="stable")
     powers, serial, largest, where = _sweep(
@@ -136,8 +139,7 @@ def _join(a: Tally, b: Tally) -> Tally:
     )
 
 
-def finish(total: Tally, solution: Solution, redundancy: float) -> dict[str, np.ndarray]:
-    """`redundancy` is the design's, from `normality.redundancy`."""
+def finish(total: Tally, solution: Solution, redundancy: Redundancy) -> dict[str, np.ndarray]:
     rank, df, sigma = spread(solution)
     count, (skewness, kurtosis) = total.powers[:, 0], normality.shape(total.powers)
     farthest = studentized(total.largest[:, 0], df)

@@ -101,7 +101,7 @@ def test_normality_is_calibrated(n, formula):
     ds = cohort(n, (40_000,)).assign(pair=("obs", np.arange(n) // 2))
     ds["y"] = ds.y - 0.02 * ds.age - 0.5 * (ds.sex == "M") + 0.3 * (ds.site == "B") + 0.6 * (ds.site == "C")
     p = dg.fit(formula, ds).diagnostics().p.sel(statistic="normality")
-    assert (0.02 if "pair" in formula else 0.03) < (p < 0.05).mean() < 0.06
+    assert (0.015 if "pair" in formula else 0.03) < (p < 0.05).mean() < 0.06  # pairs have no skewness
     assert (p < 0.001).mean() < 0.002
 
 

@@ -152,6 +152,7 @@ def test_layout_order_and_type_do_not_matter(formula, client):
 def test_integer_outcomes_boolean_groups_and_level_order():
     data = pd.DataFrame({"y": np.array([-32768, 2, 3, 7, 9, 11], "i2"), "x": [0, 0, 0, 1, 1, 1]})
     assert dg.rank_test("y ~ 1", data).stat == 15
+    assert dg.rank_test("y ~ .", data).attrs["test"] == "Spearman"
     assert_allclose(dg.rank_test("y ~ I(x > 0)", data, alternative="greater").p, 1 / 20)
     assert dg.rank_test("y ~ C(x)", data, levels=["1", "0"]).effect == -1
 
@@ -167,6 +168,9 @@ def test_integer_outcomes_boolean_groups_and_level_order():
         ("y ~ site", {"levels": ["A", "A"]}, "different levels"),
         ("y ~ age", {"levels": [1, 2]}, "needs a factor"),
         ("y ~ I(0 * age)", {}, "constant"),
+        ("y ~ I(y * age)", {"dim": "obs"}, "differs by outcome"),
+        ("y ~ sex + (1 | site)", {}, "random effects"),
+        ("y ~ sex", {"errors": "ar1"}, "independent"),
     ],
 )
 def test_refusals(formula, options, message):

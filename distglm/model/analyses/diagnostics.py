@@ -10,7 +10,8 @@ from distglm.engine.outcome_maps import map_panels, map_split_rows
 from distglm.engine.passes import Problem
 from distglm.engine.summaries import StoredPart, Summaries
 from distglm.kernels import influence as measures
-from distglm.kernels import normality, residual_checks
+from distglm.kernels import residual_checks
+from distglm.kernels.normality import Redundancy
 
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
@@ -53,9 +54,7 @@ def diagnostics(fit: "Fit") -> xr.Dataset:
     _, problem = fit.origin.data(fit.specification, fit.summaries)
     design, summaries = problem.design, fit.summaries
     # A streamed design has so many rows for each column that its residuals are as good as independent.
-    redundancy = (
-        normality.redundancy(design.rows, measures.FULL_LEVERAGE) if isinstance(design, HeldDesign) else 1.0
-    )
+    redundancy = Redundancy.of(design.rows) if isinstance(design, HeldDesign) else Redundancy()
     if isinstance(design, HeldDesign) and not _cheaper_in_place(problem, summaries):
         kernel = residual_checks.check_panel
         arrays = map_panels(

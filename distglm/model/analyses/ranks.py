@@ -17,6 +17,7 @@ from distglm.model.data import Data
 from distglm.model.design import RowFilter
 from distglm.model.expressions import Expression
 from distglm.model.fitting import Model
+from distglm.model.formula import parse
 from distglm.model.inference import ALTERNATIVES
 
 _BYTES_PER_ROW = 16  # of the block size: sorting holds a few copies of a whole column
@@ -80,7 +81,11 @@ def rank_test(
     """
     if alternative not in ALTERNATIVES:
         raise unknown("alternative", alternative, ALTERNATIVES)
-    model = Model(formula, data, dim=dim, mask=mask, errors=errors)
+    if errors not in (None, "independent") or parse(formula).random:
+        raise DistGLMError(
+            "A rank test takes its rows as independent: it has no random effects or error model."
+        )
+    model = Model(formula, data, dim=dim, mask=mask, errors=errors, absorb=False)
     if (n_obs := model.data.table.n_obs) > (most := settings.block_bytes() // _BYTES_PER_ROW):
         raise DistGLMError(
             f"A rank test sorts whole columns, and {n_obs} rows are more than the {most} that a task may hold. "
@@ -114,6 +119,8 @@ def _is_difference(expression: Expression) -> bool:
 
 def _choose(model: Model, levels: Sequence | None) -> _Test:
     design, table = model.design, model.data.table
+    if design.formula.varying:
+        raise DistGLMError("A rank test can't have a predictor that differs by outcome.")
     terms = [term for term in design.formula.terms if term]
     if len(terms) > 1 or any(len(term) > 1 for term in terms):
         raise DistGLMError(

@@ -145,7 +145,7 @@ def _nuisance(
     means, identity = sums[1:] / sums[0], np.eye(design.n_columns)
     needed = _row_space(triangle[:, 1:], centred) @ identity[columns]
     if not basis.estimable(needed).all():
-        tied = [name for name, used in zip(design.names, basis.null.any(axis=0), strict=True) if used]
+        tied = [design.names[k] for k in np.flatnonzero(basis.null.any(axis=0))]
         raise DistGLMError(
             f"The effect of {listing(design.term_names[term] for term in chosen)} is not estimable, so it "
             f"can't be removed: the design can't separate {listing(tied)}."
