@@ -32,10 +32,11 @@ class Shuffler:
         self.width = max(settings.block_bytes() // (_BYTES_PER_VALUE * plan.slabs[0].stop), 1)
         self.groups = split(plan.strips, plan.n_outcomes / self.width)
         self.order = np.argsort(np.concatenate([strip.index for strip in plan.strips]))
+        self.round_seconds = _ROUND_SECONDS
 
     def observe(self, digest: bool) -> tuple[np.ndarray, np.ndarray]:
         """The unshuffled statistics and, if `digest`, a hash of each outcome's values."""
-        graph = Graph("observing")
+        graph, started = Graph("observing"), time.monotonic()
         test = graph.share("test", self.test)
         parts = graph.run(
             [
@@ -43,6 +44,8 @@ class Shuffler:
                 for readers in self._readers(graph)
             ]
         )
+        # Every round reads the data again, which must stay a small part of it.
+        self.round_seconds = max(_ROUND_SECONDS, 10 * (time.monotonic() - started))
         observed, hashes = map(np.concatenate, zip(*parts, strict=True))
         return observed[self.order], hashes[self.order] if digest else hashes
 
@@ -67,9 +70,8 @@ class Shuffler:
                 new = self._voxelwise(numbers) if self.statistic is None else self._mapwise(numbers)
                 counts = over_shuffles([counts, new.take(self.order)])
                 if save:
-                    size = math.ceil(
-                        len(numbers) * min(_ROUND_SECONDS / (time.monotonic() - started + 1e-3), 16)
-                    )
+                    growth = self.round_seconds / (time.monotonic() - started + 1e-3)
+                    size = math.ceil(len(numbers) * min(growth, 16))
                     save(counts)
                 bar.update(len(numbers))
         return counts
@@ -84,11 +86,7 @@ class Shuffler:
     def _ranges(self, numbers: range, seconds_each: float) -> Sequence[range]:
         """Few, since each prepares its panel anew; but enough to keep the threads busy and to show progress."""
         threads, n_groups, seconds = worker_threads(), len(self.groups), seconds_each * len(numbers)
-        even = (
-            1
-            if n_groups >= 4 * threads
-            else min(threads // math.gcd(threads, n_groups), -(-4 * threads // n_groups))
-        )
+        even = min(threads // math.gcd(threads, n_groups), math.ceil(4 * threads / n_groups))
         wanted = even * math.ceil(seconds / (n_groups * even * _LONGEST_TASK))
         return split(numbers, min(wanted, min(seconds / _SHORTEST_TASK, MAX_TASKS) / n_groups))  # type: ignore[return-value]
 
@@ -148,10 +146,15 @@ def _read(readers: list[Reader], test: ShuffleTest, width: int) -> list[np.ndarr
     return [y[:, part] for part in slices(even_edges(y.shape[1], width + width // 2))]
 
 
+def _narrowed(width: int, test: ShuffleTest) -> int:
+    """Only the float32 screen gains from wide panels. Otherwise their fresh pages cost more than they save."""
+    return min(width, max(2**20 // test.shuffles.n_rows, 1024))
+
+
 def _observe(
     readers: list[Reader], test: ShuffleTest, width: int, digest: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    panels = _read(readers, test, width)
+    panels = _read(readers, test, _narrowed(width, test))
     hashes = [digests(y[test.partition.used]) if digest else np.empty(0, np.uint64) for y in panels]
     return np.concatenate([Panel(test, y).observed() for y in panels]), np.concatenate(hashes)
 
@@ -161,11 +164,7 @@ def _shuffle(
 ) -> tuple[NullCounts, list[np.ndarray]]:
     """The counts and, given a type to keep them in, the statistics of each panel."""
     counts, kept = [], []
-    if (
-        dtype is not None
-    ):  # nothing is screened, and fresh pages for wide panels cost more than their products
-        width = min(width, max(2**20 // test.shuffles.n_rows, 1024))
-    for y in _read(readers, test, width):
+    for y in _read(readers, test, width if dtype is None else _narrowed(width, test)):
         if dtype is not None:
             kept.append(np.empty((len(numbers), y.shape[1]), dtype))
         counts.append(Panel(test, y).count(numbers, kept[-1] if kept else None))

@@ -37,12 +37,15 @@ class Screen:
         for tile in self.tiles:
             own = slice(start, start := start + len(tile))
             products = np.matmul(flat, tile.T, out=memory[: len(flat) * len(tile)].reshape(len(flat), -1))
-            per_outcome = self.order, self.bars, self.correlations, counts.reached, counts.undefined
             found = _sift(
                 products,
                 designs,
                 self.residuals,
-                *(each[own] for each in per_outcome),
+                self.order[own],
+                self.bars[own],
+                self.correlations[own],
+                counts.reached[own],
+                counts.undefined[own],
                 floors,
                 counts.maxima,
                 self.error,
@@ -82,13 +85,13 @@ def _bounds(
 @leaf
 def _count_clear(
     low: np.ndarray, high: np.ndarray, observed: np.ndarray, floor: np.float32, reached: np.ndarray
-) -> int:
-    """Count those that are surely beyond the observed, and return how many need a closer look."""
+) -> bool:
+    """Count those that are surely beyond the observed, and tell whether any needs a closer look."""
     close = np.int32(0)
     for j in range(low.size):
         reached[j] += low[j] > observed[j]
         close |= (high[j] >= floor) | ((low[j] <= observed[j]) & (high[j] >= observed[j]))
-    return close
+    return close != 0
 
 
 @jit

@@ -95,7 +95,7 @@ class _Outcomes:
         self, numbers: range, keep: np.ndarray | None = None, places: np.ndarray | slice = slice(0)
     ) -> NullCounts:
         """The statistics themselves go to `keep[:, places]`, if that is given."""
-        test, parts = self.test, []
+        test, parts = self.test, list[NullCounts]()
         bars = test.bars(self.observed)
         ascending = np.argsort(bars if test.step_down else bars[:0])
         for batch in test.batches(numbers, self.n_columns, _EXACT_COLUMNS, bars.size):
@@ -129,7 +129,7 @@ class _Complete(_Outcomes):
     ) -> NullCounts:
         if keep is not None:
             return super().count(numbers, keep, places)
-        test, parts = self.test, []
+        test, parts = self.test, list[NullCounts]()
         bars = test.bars(self.unscaled(range(1))[0])
         screen = Screen(self.residuals, bars, *self.settings, test.two_sided)
         for batch in test.batches(numbers, self.n_columns, _SCREENED_COLUMNS):

@@ -71,7 +71,9 @@ def studentised_statistics(
         for first in range(starts[number], starts[number + 1], BLOCK):
             size = min(BLOCK, starts[number + 1] - first)
             tile[:, :size] = residuals[first : first + size].T
-            for k in np.flatnonzero(factors > 0):
+            for k in range(n_shuffles):
+                if factors[k] == 0:
+                    continue
                 _fit(bases[k], tile, coef, left)
                 _sums(estimator, bases[k, width - n_tested :], left, spare[k], groups[k], scores, sums)
                 for j in range(size):
@@ -114,7 +116,7 @@ def _own_basis(
         mass = centre_within(basis, levels, scale * spare)
         for i in range(seen.size):
             spare[i] -= scale[i] ** 2 / mass[levels[i]] if seen[i] else 0.0
-        n_levels = np.count_nonzero(mass)
+        n_levels = int(np.count_nonzero(mass))
     gram, root = np.zeros(width * (width + 1) // 2), np.empty(width * (width + 1) // 2)
     add_gram(basis, None, gram)
     rank = reduced_root(gram, root, n_tested)

@@ -74,7 +74,7 @@ def analyse(fit: "Fit", request: Request) -> xr.Dataset:
         joint=bool(hypothesis.joint),
         two_sided=request.alternative == "two-sided" and not hypothesis.joint,
         as_z=as_z,
-        step_down=request.step_down,
+        step_down=bool(request.step_down),
         robust=specification.robust,
         errors=scheme.errors,
         groups=scheme.groups,
@@ -125,7 +125,7 @@ def _choices(request: Request, scheme: Scheme, scale: str) -> dict[str, Any]:
         **{key: value for key, value in optional.items() if value is not None},
         "seed": int(request.seed),
         "exhaustive": bool(scheme.shuffles.exhaustive),
-        "step_down": request.step_down,
+        "step_down": bool(request.step_down),
         "null_scale": scale,
     }
 

@@ -33,9 +33,11 @@ class Request:
     def of(cls, arguments: Mapping[str, Any]) -> "Request":
         """From all of `permute`'s arguments, by name."""
         spatial = Spatial(*(arguments[field.name] for field in fields(Spatial)))
-        own = {name: arguments[name] for name in ("h", "alternative", "n", "seed", "checkpoint")}
-        switches = {name: bool(arguments[name]) for name in ("step_down", "pareto")}
-        return cls(**own, **switches, scheme={name: arguments[name] for name in _SCHEME}, spatial=spatial)
+        own = {
+            name: arguments[name]
+            for name in ("h", "alternative", "n", "seed", "step_down", "pareto", "checkpoint")
+        }
+        return cls(**own, scheme={name: arguments[name] for name in _SCHEME}, spatial=spatial)
 
     def __post_init__(self) -> None:
         for name, choices in (("method", METHODS), ("shuffle", SHUFFLES)):
