@@ -70,9 +70,12 @@ def _block(
     kernel: Callable,
     args: tuple,
 ) -> np.ndarray:
-    y, out = reader.read(slab), np.full(shape, np.nan)
-    flat, keep = out.reshape(len(y), -1), slice(None) if reader.strip.keep is None else reader.strip.keep
+    y = reader.read(slab)
     with np.errstate(invalid="ignore"):
-        for piece, rows in design.pieces(slab):
-            flat[piece, keep] = kernel(rows, y[piece], solution, *args)
-    return out
+        parts = [kernel(rows, y[piece], solution, *args) for piece, rows in design.pieces(slab)]
+    values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    if reader.strip.keep is None:
+        return values.astype(float, copy=False).reshape(shape)
+    out = np.full((len(y), reader.strip.width), np.nan)
+    out[:, reader.strip.keep] = values
+    return out.reshape(shape)

@@ -71,7 +71,10 @@ class Calibrator:
         n, n_sample = solution["n"], len(self.z)
         as_sampled = np.where(2 * n < n_sample, n, np.maximum(n_sample / 2, n * n_sample / self.n_used))
         df = np.maximum(as_sampled - (n - solution["df"]), 1)
-        keys = np.column_stack([1 + np.log(df) / np.log(_DF_RATIO), self._loss(solution, self.n_used)])
+        steps = np.rint(np.log(df) / np.log(_DF_RATIO))
+        # Judged at the class's own number of rows, so that a small group's sizes fall in separate classes.
+        share = n / self.n_used * (1 + (np.rint(_DF_RATIO**steps) - df) / np.maximum(as_sampled, 1))
+        keys = np.column_stack([1 + steps, self._loss(solution, share)])
         keys[n == self.n_used] = COMPLETE
         keys[self.contrast.status(solution) != Status.OK] = (-1, 0)
         return np.rint(keys).astype(int)
@@ -94,14 +97,12 @@ class Calibrator:
         with np.errstate(all="ignore"):
             return Simulation(rows, observed, df, self.noise, self.settings, contrast).curve(n_draws, rng)
 
-    def _loss(self, solution: Solution, n_used: int) -> np.ndarray:
-        """How far the contrast's variance exceeds what the mere number of rows explains, in steps."""
+    def _loss(self, solution: Solution, share: np.ndarray | float) -> np.ndarray:
+        """How far the contrast's variance exceeds what having only this share of the rows explains, in steps."""
         roots = solution.gram_roots
         variance = triangular.variances(roots.table, self.contrast.orthonormal().weights).sum(axis=1)
         with np.errstate(all="ignore"):
-            return np.log(variance[roots.pattern] / variance[0] * solution["n"] / n_used) / np.log(
-                _LOSS_RATIO
-            )
+            return np.log(variance[roots.pattern] / variance[0] * share) / np.log(_LOSS_RATIO)
 
     def _patterns(self, rows: Rows, key: Class, rng: np.random.Generator) -> tuple[np.ndarray, float]:
         """Sets of observed rows that belong to a class, or come nearest to it, and their df."""
@@ -120,7 +121,7 @@ class Calibrator:
         observed = priority >= np.partition(priority, n - n_observed, axis=1)[:, n - n_observed, None]
         y = np.where(observed, rng.standard_normal(observed.shape), np.nan).T
         candidates = least_squares.fit_panel(rows, y, self.noise)
-        distance = np.maximum(np.abs(self._loss(candidates, n) - key[1]), 0.5)
+        distance = np.maximum(np.abs(self._loss(candidates, n_observed / n) - key[1]), 0.5)
         distance[self.contrast.status(candidates) != Status.OK] = np.inf
         nearest = np.argsort(distance, kind="stable")[:_NEAREST]
         nearest = nearest[distance[nearest] <= distance[nearest[0]] + 0.25]

@@ -8,7 +8,9 @@ from distglm.kernels.solution import Solution
 
 def residuals(rows: Rows, y: np.ndarray, solution: Solution) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        return y - solution["shift"] - (rows.z / rows.scale).T @ solution["coef"].T
+        out = y - solution["shift"]
+        out -= (rows.z / rows.scale).T @ solution["coef"].T
+    return out
 
 
 def fitted(rows: Rows, y: np.ndarray, solution: Solution) -> np.ndarray:

@@ -8,7 +8,7 @@ The far tail comes from rare directions, in which most rows happen to fit closel
 simulation: the most extreme draws seed Markov chains, whose most extreme draws seed the next.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
@@ -114,9 +114,7 @@ class Simulation:
         q, weights = len(self.contrast), self.contrast.weights
         y = np.where(self.observed[pattern], points[:, :-q], np.nan).T
         start = least_squares.fit_panel(self.rows, y, self.noise)
-        fit = robust.reweight(self.rows, y, start, replace(self.settings, tol=max(self.settings.tol, 1e-4)))[
-            0
-        ]
+        fit = robust.reweight(self.rows, y, start, self.settings)[0]
         plain, own = start.roots["cov"], fit.roots["cov"]
         shapes = triangular.covariances(plain.table, weights) + 1e-12 * np.eye(q)
         unit = points[:, -q:] / np.linalg.norm(points[:, -q:], axis=1, keepdims=True)

@@ -195,7 +195,14 @@ class Fit:
     def require(self, analysis: str, *supported: str) -> None:
         """Refuse an analysis unless it is valid for every special feature of this fit."""
         if unsupported := sorted(self.features - set(supported)):
-            raise DistGLMError(f"{analysis} is not available for a fit with {FEATURES[unsupported[0]]}.")
+            hint = (
+                " To expand the factor instead, fit with absorb=False."
+                if unsupported[0] == "absorbed"
+                else ""
+            )
+            raise DistGLMError(
+                f"{analysis} is not available for a fit with {FEATURES[unsupported[0]]}.{hint}"
+            )
 
     @property
     def features(self) -> frozenset[str]:

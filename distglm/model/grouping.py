@@ -18,7 +18,7 @@ from distglm.model.survey import looks_numeric
 
 _SUBJECT_DIMENSIONS = ("subject", "subject_id", "participant", "participant_id")
 _MOST_EXPANDED_LEVELS = 500
-_SAMPLED_ROWS = 1_000_000
+_SAMPLED_ROWS = 200_000
 
 
 def codes(table: Table, name: str) -> np.ndarray:

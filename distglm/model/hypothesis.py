@@ -42,7 +42,7 @@ def resolve(h: Any, design: Design, basis: Basis) -> Hypothesis:
     name, forced = h.strip(), None
     if name not in design.names and (match := re.fullmatch(r"(term|coef)\((.*)\)", name)):
         forced, name = match[1], match[2].strip()
-    term, coefficient = _find_term(name, design), _find(name, design.names)
+    term, coefficient = find_term(name, design), _find(name, design.names)
     if forced == "term" and term is None:
         raise unknown("term", name, design.term_names)
     if term is not None and forced != "coef" and (design.formula.terms[term] or forced):
@@ -73,7 +73,7 @@ def _find(name: str, names: list[str]) -> int | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def _find_term(name: str, design: Design) -> int | None:
+def find_term(name: str, design: Design) -> int | None:
     """Factors may come in any order, and C(x, ...) also answers to x."""
     if (exact := _find(name, design.term_names)) is not None:
         return exact

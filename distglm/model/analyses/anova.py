@@ -48,12 +48,12 @@ def anova(fit: "Fit", type: int | str = 2) -> xr.Dataset:
     if wald := bool(fit.features & WALD):
         arrays = side_by_side([wald_test(fit, _hypothesis(fit, number, term)) for term in terms])
     elif number == 1:
-        arrays = fit.gather("testing", _table, [_dropping(design, basis, terms, [])])
+        arrays = fit.gather("testing", _table, [dropping_steps(design, basis, terms, [])])
     elif number == 2:
-        steps = [_dropping(design, basis, [term], _given(design, number, term)) for term in terms]
+        steps = [dropping_steps(design, basis, [term], terms_given(design, number, term)) for term in terms]
         arrays = fit.gather("testing", _table, steps)
     else:
-        arrays = fit.gather("testing", _table, [_marginal(design, basis, term) for term in terms])
+        arrays = fit.gather("testing", _table, [marginal_steps(design, basis, term) for term in terms])
     name, adjusted = _TYPES[number]
     methods = f"Each term was tested by {'a Wald' if wald else 'an'} F test {adjusted} (Type {name})."
     if design.formula.absorbed:
@@ -76,7 +76,7 @@ def columns_of(design: Design, term: int) -> list[int]:
     return [k for product in design.products[term] for k in range(design.n_columns)[design.spans[product]]]
 
 
-def _given(design: Design, number: int, term: int) -> list[int]:
+def terms_given(design: Design, number: int, term: int) -> list[int]:
     """The terms that are left out when a term gets its test of Type I or II."""
     terms = design.formula.terms
     if number == 1:
@@ -102,12 +102,12 @@ def _constraints(
     return mix @ zeroed, group[positions]
 
 
-def _dropping(design: Design, basis: Basis, tested: Sequence[int], given: Sequence[int]) -> Steps:
+def dropping_steps(design: Design, basis: Basis, tested: Sequence[int], given: Sequence[int]) -> Steps:
     weights, group = _constraints(design, basis, tested, given)
     return Steps(Contrast.of(basis, weights).orthonormal(), group, len(tested))
 
 
-def _marginal(design: Design, basis: Basis, term: int) -> Steps:
+def marginal_steps(design: Design, basis: Basis, term: int) -> Steps:
     effects = estimable_effects(design, basis, term)
     weights = np.linalg.solve(
         np.linalg.cholesky(effects.products), np.vstack([effects.containing, effects.own])
@@ -128,7 +128,7 @@ def _hypothesis(fit: "Fit", number: int, term: int) -> np.ndarray:
     design, basis = fit.specification.design, fit.specification.basis
     if number == 3:
         return estimable_type_three(design, basis, term)
-    weights, group = _constraints(design, basis, [term], _given(design, number, term))
+    weights, group = _constraints(design, basis, [term], terms_given(design, number, term))
     own, given = weights[group != GIVEN], weights[group == GIVEN]
     if not (len(own) and len(given)):
         return own

@@ -18,7 +18,7 @@ from distglm.kernels.sequential import Steps
 from distglm.model.analyses import anova
 from distglm.model.design import Design
 from distglm.model.grid import Grid
-from distglm.model.hypothesis import _find_term, independent_rows, resolve
+from distglm.model.hypothesis import find_term, independent_rows, resolve
 
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
@@ -115,13 +115,13 @@ def hypotheses_of(
         return Contrast.of(basis, hypothesis.weights, hypothesis.target), hypothesis.text, []
     number, terms = anova.check_request(design, 2 if type is None else type)
     if h is not None:
-        if not isinstance(h, str) or (term := _find_term(h.strip(), design)) is None or term not in terms:
+        if not isinstance(h, str) or (term := find_term(h.strip(), design)) is None or term not in terms:
             raise unknown("term for a test by type", h, [design.term_names[k] for k in terms])
         terms = [term]
     steps = [
-        anova._marginal(design, basis, term)
+        anova.marginal_steps(design, basis, term)
         if number == 3
-        else anova._dropping(design, basis, [term], anova._given(design, number, term))
+        else anova.dropping_steps(design, basis, [term], anova.terms_given(design, number, term))
         for term in terms
     ]
     return steps, f"{h or 'each term'} (Type {'I' * number})", [design.term_names[k] for k in terms]

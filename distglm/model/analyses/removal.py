@@ -17,7 +17,7 @@ from distglm.kernels.basis import Basis, Centring, merge_factors
 from distglm.kernels.contrasts import Contrast
 from distglm.model.data import ModelData
 from distglm.model.design import Design
-from distglm.model.hypothesis import _find_term
+from distglm.model.hypothesis import find_term
 
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
@@ -76,7 +76,7 @@ def chosen_terms(terms: str | Sequence[str], design: Design) -> list[int]:
         raise DistGLMError(f"remove needs the names of one or more terms; got {terms!r}.")
     chosen = set()
     for name in names:
-        if (term := _find_term(name.strip(), design)) is None:
+        if (term := find_term(name.strip(), design)) is None:
             raise unknown("term", name, design.term_names)
         chosen.add(term)
     formula = design.formula
