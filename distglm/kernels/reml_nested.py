@@ -1,0 +1,199 @@
+"""Minimise the deviance of nested random effects over their relative Cholesky factor L.
+
+L is unconstrained, so a singular covariance is an ordinary minimum. Newton's method runs on central
+differences, along directions scaled so that a unit step changes the covariance by about its own size.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from distglm.kernels.jit import jit, leaf
+from distglm.kernels.reml import (
+    NO_RESIDUAL_DF,
+    NOT_CONVERGED,
+    ZERO_SCALE,
+    Batch,
+    Estimates,
+    congruence,
+    keep_coefficients,
+    pattern_basis,
+)
+from distglm.kernels.reml_blocks import (
+    Blocks,
+    Effects,
+    deviance,
+    first_unidentified,
+    make_blocks,
+    set_outcome,
+)
+from distglm.kernels.triangular import add_scaled, dot, row
+
+_DIFFERENCE = 4e-4
+_ITERATIONS = 200
+_SINGULAR = 1e-3  # a standard deviation, relative to the noise in a group's mean
+_NO_NOISE = 1e-10  # a residual variance, relative to least squares'
+
+
+class _Search(NamedTuple):
+    factor: np.ndarray
+    units: np.ndarray  # lower triangular: a step E moves the factor by units @ E
+    trial: np.ndarray
+    step: np.ndarray
+    total: np.ndarray
+    slopes: np.ndarray  # of M
+    gradient: np.ndarray
+    hessian: np.ndarray
+    spread: np.ndarray  # a root of the parameters' covariance
+
+
+@jit
+def fit_nested(batch: Batch, effects: Effects, out: Estimates) -> None:
+    n, size, packed, first = len(effects.z), len(effects.free), batch.roots.shape[1] + len(batch.z) + 1, 0
+    search = _Search(
+        np.zeros((n, n)),
+        np.zeros((n, n)),
+        np.zeros((n, n)),
+        np.zeros(size),
+        np.zeros(packed),
+        np.zeros((size, packed)),
+        np.zeros(size),
+        np.zeros((size, size)),
+        np.zeros((size, size)),
+    )
+    while first < batch.pattern.size:
+        observed, q, filler = pattern_basis(batch, first, effects.order)
+        identified = first_unidentified(effects, observed, q) < 0
+        blocks, j = make_blocks(effects, observed, q, filler), first
+        while j < batch.pattern.size and batch.pattern[j] == batch.pattern[first]:
+            place = batch.place[j]
+            set_outcome(blocks, batch.residuals[j], observed, filler)
+            out.failure[place] = _minimise(blocks, effects.free, search) if identified else NO_RESIDUAL_DF
+            if not out.failure[place]:
+                deviance(blocks, search.factor, search.total)
+                keep_coefficients(batch, j, blocks.root, out)
+                _keep(blocks, search, out, place)
+            j += 1
+        first = j
+
+
+@leaf
+def _set_units(blocks: Blocks, search: _Search) -> None:
+    """The Cholesky factor of L L' plus the noise in a group's mean, which the groups inside it add to."""
+    factor, units, sizes = search.factor, search.units, blocks.sizes
+    for a in range(len(factor)):
+        noise = 1.0
+        for inner in range(a):
+            if sizes[inner] < sizes[a]:
+                noise += sizes[inner] * dot(factor[inner], factor[inner])
+        for b in range(a + 1):
+            rest = dot(factor[a], factor[b]) - dot(units[a, :b], units[b])
+            units[a, b] = rest / units[b, b] if b < a else np.sqrt(max(rest, 0.0) + noise / sizes[a])
+
+
+@leaf
+def _moved(blocks: Blocks, free: np.ndarray, search: _Search, length: float) -> float:
+    """The deviance some way along the step."""
+    for a in range(len(search.factor)):
+        for b in range(a + 1):
+            search.trial[a, b] = search.factor[a, b]
+    for k in range(len(free)):
+        for a in range(free[k, 0], len(search.factor)):
+            search.trial[a, free[k, 1]] += length * search.step[k] * search.units[a, free[k, 0]]
+    return deviance(blocks, search.trial, search.total)
+
+
+@leaf
+def _differentiate(blocks: Blocks, free: np.ndarray, search: _Search, centre: float, mixed: bool) -> None:
+    """Without `mixed`, the Hessian keeps its last entries off the diagonal."""
+    h, step, hessian = _DIFFERENCE, search.step, search.hessian
+    for k in range(len(free)):
+        step[:], search.slopes[k] = 0.0, 0.0
+        step[k] = 1.0
+        above = _moved(blocks, free, search, h)
+        add_scaled(0.5 / h, search.total, search.slopes[k])
+        below = _moved(blocks, free, search, -h)
+        add_scaled(-0.5 / h, search.total, search.slopes[k])
+        search.gradient[k] = (above - below) / (2 * h)
+        hessian[k, k] = (above + below - 2 * centre) / h**2
+        for other in range(k if mixed else 0):
+            step[other] = 1.0
+            both = (_moved(blocks, free, search, h) + _moved(blocks, free, search, -h) - 2 * centre) / h**2
+            hessian[k, other] = hessian[other, k] = (both - hessian[k, k] - hessian[other, other]) / 2
+            step[other] = 0.0
+
+
+@jit
+def _newton_step(search: _Search) -> tuple[float, bool]:
+    """Set the step and `spread`. Returns the Newton decrement, and whether no direction curves down."""
+    curvatures, directions = np.linalg.eigh(search.hessian)
+    flat, decrement = 1e-5 + 1e-7 * abs(curvatures[-1]), 0.0
+    search.step[:] = 0.0
+    for a in range(curvatures.size):
+        slope = 0.0
+        for k in range(curvatures.size):
+            slope += directions[k, a] * search.gradient[k]
+        length = slope / max(abs(curvatures[a]), flat)
+        decrement += length * slope
+        if curvatures[a] < -flat:  # leave a saddle even where its slope vanishes
+            length = np.copysign(max(abs(length), 0.1), slope)
+        deviation = np.sqrt(2 / curvatures[a]) if curvatures[a] > flat else 0.0
+        for k in range(curvatures.size):
+            search.step[k] -= min(max(length, -1.0), 1.0) * directions[k, a]
+            search.spread[a, k] = deviation * directions[k, a]
+    return decrement, curvatures[0] >= -flat
+
+
+@jit
+def _minimise(blocks: Blocks, free: np.ndarray, search: _Search) -> int:
+    """Returns 0, or the status of a failure."""
+    factor = search.factor
+    factor[:] = 0.0
+    for a in range(len(factor)):
+        factor[a, a] = 0.7
+    current, before = deviance(blocks, factor, search.total), np.inf
+    for _ in range(_ITERATIONS):
+        if blocks.root[-1] ** 2 * blocks.df * _NO_NOISE > 1:
+            return ZERO_SCALE
+        _set_units(blocks, search)
+        _differentiate(blocks, free, search, current, True)
+        for k in range(len(free)):
+            if not np.isfinite(dot(search.hessian[k], search.hessian[k])):
+                return NOT_CONVERGED
+        decrement, convex = _newton_step(search)
+        if convex and (decrement < 1e-11 or 0.5 * before < decrement < 1e-6):
+            return 0
+        before, length = decrement, 1.0
+        found = _moved(blocks, free, search, length)
+        # So near the minimum, the differences' own errors would defeat a line search.
+        while not (found < current or (convex and decrement < 1e-6)):
+            length /= 2
+            if length < 1e-6:
+                return 0 if decrement < 1e-4 else NOT_CONVERGED
+            found = _moved(blocks, free, search, length)
+        current = found
+        for a in range(len(factor)):
+            for b in range(a + 1):
+                factor[a, b] = search.trial[a, b]
+    return NOT_CONVERGED
+
+
+@jit
+def _keep(blocks: Blocks, search: _Search, out: Estimates, place: int) -> None:
+    rank, size, factor = len(blocks.rest) - 1, search.step.size, search.factor
+    errors, slope, square = out.errors[place], search.total, np.empty((rank + 2, rank + 1))
+    for k in range(size):
+        congruence(blocks.root, search.slopes[k], slope, square)
+        for i in range(rank):  # the profiled residual variance moves too
+            row(slope, i)[i] -= slope[-1]
+        for a in range(size):
+            add_scaled(search.spread[a, k], slope[: errors.shape[1]], errors[a])
+    for i in range(rank):
+        row(errors[size], i)[i] = np.sqrt(2 / blocks.df)
+    variance = out.scale[place] = out.residual[place] = 1 / (blocks.root[-1] ** 2 * blocks.df)
+    for a in range(len(factor)):
+        for b in range(a + 1):
+            if abs(factor[a, b]) < _SINGULAR * search.units[a, a] and (a == b or factor[b, b] == 0):
+                factor[a, b], out.boundary[place] = 0.0, 1
+        for b in range(a + 1):
+            row(out.components[place], a)[b] = variance * dot(factor[a], factor[b])
