@@ -1,12 +1,14 @@
 """Against lme4, lmerTest, nlme and SciPy on real data."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
 
 import distglm as dg
 from tests.support import analyses, in_our_order, r_name
+from tests.test_reference_images import STORED, Case, stored
 
 
 def fits(formula, data, tmp_path, **options):
@@ -72,3 +74,31 @@ def test_gls(reference, tmp_path):
             assert_allclose(
                 pick(fit.variance_components).variance.sel(component=level), sd**2, analysis["rtol"]
             )
+
+
+def test_welch_on_images(reference, tmp_path):
+    case = Case(reference, "pain21")
+    studies = pd.read_csv(case.folder / "studies.tsv", sep="\t")
+    ds = stored(case.images("contrast_*", software=studies["software"]), tmp_path, scan=7, i=16)
+    result = dg.fit("y ~ software", ds, mask="mask", errors=dg.Welch("software")).test("software[T.SPM]")
+    for ours, theirs in (("stat", "welch_t"), ("df", "welch_df")):
+        assert_allclose(case.inside(result[ours])[case.arrays["welch_where"]], case.arrays[theirs], **STORED)
+
+
+def test_welch_on_a_surface(reference, tmp_path):
+    case = Case(reference, "sudmex_caudate")
+    images, mesh = (
+        str(case.folder / name) for name in ("left_caudate_thickness.func.gii", "left_caudate.surf.gii")
+    )
+    ds = dg.ingest(
+        case.folder / "participants.tsv",
+        tmp_path / "data.zarr",
+        factors=["group", "sex"],
+        images=images,
+        mesh=mesh,
+    )
+    complete = ds.age.notnull() & ds.sex.notnull()
+    ds = ds.isel({complete.dims[0]: complete.values})
+    result = dg.fit("y ~ group", ds, errors="Welch(group)").test("group[T.2]")
+    assert_allclose(result.stat, case.arrays["welch_t"], **STORED)
+    assert_allclose(result.df, case.arrays["welch_df"], **STORED)
