@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from distglm.engine.bands import reduce_bands
+from distglm.engine.lazy import per_observation
 from distglm.kernels.coupling import Coupling, Sums, standardised
 from distglm.kernels.resels import Region
 from distglm.kernels.status import testable
@@ -74,10 +75,11 @@ def measure(fit: "Fit") -> Measurement:
         specification = fit.specification
         inside = np.flatnonzero(testable(fit.status.values))
         space = space_of(specification.grid, inside)
-        own = fit.origin.data(specification, fit.summaries)[1].own
-        residuals = fit.per_observation("standardised", standardised, specification.robust, own)
-        rows_first = residuals.transpose(specification.dim, *specification.grid.dims).data
-        sums = reduce_bands("smoothness", rows_first, inside, Sums.of, Sums.merge, space.edges)
+        problem = fit.origin.data(specification, fit.summaries)[1]
+        residuals = per_observation(
+            "standardised", problem, fit.summaries, standardised, specification.robust, problem.own
+        )
+        sums = reduce_bands("smoothness", residuals, inside, Sums.of, Sums.merge, space.edges)
         n = fit.n.values.reshape(-1)[inside].astype(float)
         df = np.minimum(fit.df.values.reshape(-1)[inside], n)
         _measured[fit] = Measurement(inside, space, Coupling.of(sums, space.edges, n, df))
