@@ -66,7 +66,7 @@ def _lme4(formula: str, dataset: xr.Dataset) -> tuple[float, list[float]] | None
 def speed() -> Iterator[bool]:
     """500 subjects with 3 visits and 10 columns, to t."""
     for kind, effects in EFFECTS.items():
-        n_outcomes, target = (20_000, 200) if kind == "intercept" else (400, 20)
+        n_outcomes, target = (20_000, 200) if kind == "intercept" else (1000, 20)
         formula, dataset = f"{FIXED} + {effects}", visits(kind, 500, 3, n_outcomes)
         own = timed(lambda f=formula, d=dataset: dg.fit(f, d).test("time").stat.values, 2, n_outcomes)
         if peer := _lme4(formula, dataset):

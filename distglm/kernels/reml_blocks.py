@@ -1,8 +1,7 @@
-"""The REML deviance of nested random effects, in time linear in the number of groups.
+"""The rows of a model with nested random effects, whose covariance is V = I + Z L L' Z'.
 
-V = I + Z L L' Z' is a sum of rank-one terms, one for each group and column of Z L. Whitening them one after
-another, from the innermost groups outwards, never leaves a group's rows. Beforehand each innermost group is
-rotated so that Z lies in its first few rows; the others enter through a Gram matrix that L does not affect.
+Each innermost group is rotated so that Z lies in its first few rows. The other rows enter the likelihood
+through a Gram matrix that L does not affect.
 """
 
 from typing import NamedTuple
@@ -10,12 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from distglm.kernels.jit import jit, leaf
-from distglm.kernels.products import add_gram, add_product, aligned_zeros, padded
-from distglm.kernels.reml import log_determinant, runs
-from distglm.kernels.triangular import add_scaled, dot, inverse_root, row
-from distglm.kernels.vectors import LANES, load, splat, store
-
-_TILE_ROWS = 96  # whitened at a time, so that they stay in the nearest cache
+from distglm.kernels.products import add_gram
+from distglm.kernels.reml import runs
+from distglm.kernels.triangular import add_scaled, dot, row
 
 
 class Effects(NamedTuple):
@@ -49,15 +45,11 @@ class Blocks(NamedTuple):
     ends: np.ndarray  # (n_effects, n_rotated): at a group's first row, where the group ends
     sizes: np.ndarray  # each effect's mean number of observations in a group
     z: np.ndarray  # (n_effects, n_rotated)
-    values: np.ndarray  # (n_rotated, padded): [Q r]
+    values: np.ndarray  # (n_rotated, rank + 1): [Q r]
     rest: np.ndarray  # (rank + 1, n_observed): what Z does not span of them
     within: np.ndarray
     df: float
-    u: np.ndarray
-    white: np.ndarray
-    product: np.ndarray
-    root: np.ndarray
-    spare: np.ndarray
+    tallest: int  # the most rotated rows in a group
 
 
 @leaf
@@ -99,27 +91,12 @@ def make_blocks(effects: Effects, observed: np.ndarray, q: np.ndarray, filler: n
                 ends[e, first], tallest, first = kept[g], max(tallest, kept[g] - first), kept[g]
                 sizes[e] += 1
         sizes[e] = n / sizes[e]
-    width, rest, df = padded(rank + 1), np.zeros((rank + 1, n)), float(n - rank)
+    rest, df = np.zeros((rank + 1, n)), float(n - rank)
     for k in range(rank):
         add_scaled(1.0, q[k, :n], rest[k])
         df += row(filler, k)[k]
-    blocks = Blocks(
-        starts,
-        kept,
-        axes,
-        ends,
-        sizes,
-        z,
-        aligned_zeros(kept[-1], -(-(rank + 1) // LANES) * LANES),
-        rest,
-        np.zeros(filler.size),
-        df,
-        np.zeros((n_effects, _TILE_ROWS + tallest)),
-        aligned_zeros(_TILE_ROWS + tallest, width),
-        aligned_zeros(rank + 1, width),
-        np.zeros(filler.size),
-        np.zeros(rank + 1),
-    )
+    values, within = np.zeros((kept[-1], rank + 1)), np.zeros(filler.size)
+    blocks = Blocks(starts, kept, axes, ends, sizes, z, values, rest, within, df, tallest)
     for k in range(rank):
         _rotate(blocks, k)
     return blocks
@@ -146,64 +123,6 @@ def set_outcome(blocks: Blocks, residuals: np.ndarray, observed: np.ndarray, fil
     blocks.within[:] = 0.0
     add_scaled(1.0, filler, blocks.within)
     add_gram(blocks.rest, None, blocks.within)
-
-
-@leaf
-def _whiten(blocks: Blocks, e: int, top: int, bottom: int, source: np.ndarray, offset: int) -> float:
-    """Apply (I + u u')^-1/2 for each group of effect e in a tile. Returns the log determinant."""
-    u, white, width, ends = blocks.u, blocks.white, blocks.values.shape[1], blocks.ends[e]
-    own, low, logarithm, product = u[e], 0, 0.0, 1.0
-    while low < bottom - top:
-        high, square = ends[np.uint64(top + low)] - top, 1.0
-        rows = range(np.uint64(low), np.uint64(high))
-        for i in rows:
-            square += own[i] * own[i]
-        product *= square
-        if product > 1e200:
-            logarithm, product = logarithm + np.log(product), 1.0
-        shrink = 1 / (square + np.sqrt(square))
-        for later in range(e + 1, len(u)):
-            along = 0.0
-            for i in rows:
-                along += own[i] * u[later, i]
-            for i in rows:
-                u[later, i] -= shrink * along * own[i]
-        for k in range(0, width, LANES):
-            total = splat(0.0)
-            for r in range(low, high):
-                total = total + splat(own[np.uint64(r)]) * load(source, offset + r, k)
-            total = total * splat(shrink)
-            for r in range(low, high):
-                store(white, r, k, load(source, offset + r, k) - splat(own[np.uint64(r)]) * total)
-        low = high
-    return logarithm + np.log(product)
-
-
-@leaf
-def deviance(blocks: Blocks, factor: np.ndarray, total: np.ndarray) -> float:
-    """With the residual variance profiled out. Sets `total` to M, and `blocks.root` to R."""
-    size, top, logarithm = len(blocks.rest), 0, 0.0
-    blocks.product[:] = 0.0
-    while top < len(blocks.values):
-        bottom = top
-        while bottom < min(top + _TILE_ROWS, len(blocks.values)):
-            bottom = blocks.ends[-1, bottom]
-        for e in range(len(factor)):
-            blocks.u[e, : bottom - top] = 0.0
-            for k in range(e, len(factor)):
-                add_scaled(factor[k, e], blocks.z[k, top:bottom], blocks.u[e])
-        logarithm += _whiten(blocks, 0, top, bottom, blocks.values, top)
-        for e in range(1, len(factor)):
-            logarithm += _whiten(blocks, e, top, bottom, blocks.white, 0)
-        add_product(blocks.white[:, :size].T, 0, blocks.white[: bottom - top], blocks.product, 0)
-        top = bottom
-    for a in range(size):
-        for b in range(a + 1):
-            row(total, a)[b] = row(blocks.within, a)[b] + blocks.product[a, b]
-    if not inverse_root(total, blocks.root, blocks.spare):
-        return np.inf
-    rss = 1 / blocks.root[-1] ** 2
-    return logarithm + log_determinant(blocks.root, size - 1) + blocks.df * np.log(rss / blocks.df)
 
 
 @leaf

@@ -19,14 +19,8 @@ from distglm.kernels.reml import (
     keep_coefficients,
     pattern_basis,
 )
-from distglm.kernels.reml_blocks import (
-    Blocks,
-    Effects,
-    deviance,
-    first_unidentified,
-    make_blocks,
-    set_outcome,
-)
+from distglm.kernels.reml_blocks import Blocks, Effects, first_unidentified, make_blocks, set_outcome
+from distglm.kernels.reml_deviance import Points, evaluate, make_points
 from distglm.kernels.triangular import add_scaled, dot, row
 
 _DIFFERENCE = 4e-4
@@ -38,10 +32,8 @@ _NO_NOISE = 1e-10  # a residual variance, relative to least squares'
 class _Search(NamedTuple):
     factor: np.ndarray
     units: np.ndarray  # lower triangular: a step E moves the factor by units @ E
-    trial: np.ndarray
+    move: np.ndarray
     step: np.ndarray
-    total: np.ndarray
-    slopes: np.ndarray  # of M
     gradient: np.ndarray
     hessian: np.ndarray
     spread: np.ndarray  # a root of the parameters' covariance
@@ -49,14 +41,12 @@ class _Search(NamedTuple):
 
 @jit
 def fit_nested(batch: Batch, effects: Effects, out: Estimates) -> None:
-    n, size, packed, first = len(effects.z), len(effects.free), batch.roots.shape[1] + len(batch.z) + 1, 0
+    n, size, first = len(effects.z), len(effects.free), 0
     search = _Search(
         np.zeros((n, n)),
         np.zeros((n, n)),
         np.zeros((n, n)),
         np.zeros(size),
-        np.zeros(packed),
-        np.zeros((size, packed)),
         np.zeros(size),
         np.zeros((size, size)),
         np.zeros((size, size)),
@@ -65,14 +55,16 @@ def fit_nested(batch: Batch, effects: Effects, out: Estimates) -> None:
         observed, q, filler = pattern_basis(batch, first, effects.order)
         identified = first_unidentified(effects, observed, q) < 0
         blocks, j = make_blocks(effects, observed, q, filler), first
+        points = make_points(blocks, 1 + size * (size + 1))
         while j < batch.pattern.size and batch.pattern[j] == batch.pattern[first]:
             place = batch.place[j]
             set_outcome(blocks, batch.residuals[j], observed, filler)
-            out.failure[place] = _minimise(blocks, effects.free, search) if identified else NO_RESIDUAL_DF
+            out.failure[place] = (
+                _minimise(blocks, effects.free, search, points) if identified else NO_RESIDUAL_DF
+            )
             if not out.failure[place]:
-                deviance(blocks, search.factor, search.total)
-                keep_coefficients(batch, j, blocks.root, out)
-                _keep(blocks, search, out, place)
+                keep_coefficients(batch, j, points.roots[0], out)
+                _keep(blocks, search, points, out, place)
             j += 1
         first = j
 
@@ -92,35 +84,42 @@ def _set_units(blocks: Blocks, search: _Search) -> None:
 
 
 @leaf
-def _moved(blocks: Blocks, free: np.ndarray, search: _Search, length: float) -> float:
-    """The deviance some way along the step."""
-    for a in range(len(search.factor)):
-        for b in range(a + 1):
-            search.trial[a, b] = search.factor[a, b]
-    for k in range(len(free)):
-        for a in range(free[k, 0], len(search.factor)):
-            search.trial[a, free[k, 1]] += length * search.step[k] * search.units[a, free[k, 0]]
-    return deviance(blocks, search.trial, search.total)
+def _add_step(free: np.ndarray, k: int, length: float, units: np.ndarray, factor: np.ndarray) -> None:
+    for a in range(free[k, 0], len(factor)):
+        factor[a, free[k, 1]] += length * units[a, free[k, 0]]
 
 
 @leaf
-def _differentiate(blocks: Blocks, free: np.ndarray, search: _Search, centre: float, mixed: bool) -> None:
-    """Without `mixed`, the Hessian keeps its last entries off the diagonal."""
-    h, step, hessian = _DIFFERENCE, search.step, search.hessian
+def _ahead(k: int, other: int) -> int:
+    """The point moved along the parameters k and other <= k. The next one is moved the opposite way."""
+    return 1 + k * (k + 1) + 2 * other
+
+
+@leaf
+def _differentiate(blocks: Blocks, free: np.ndarray, search: _Search, points: Points) -> float:
+    """Set the gradient and the Hessian at `factor`, which is point 0, and return the deviance there."""
+    h, hessian, found = _DIFFERENCE, search.hessian, points.deviances
+    _set_units(blocks, search)
+    for factor in points.factors:
+        for a in range(len(factor)):
+            for b in range(a + 1):
+                factor[a, b] = search.factor[a, b]
     for k in range(len(free)):
-        step[:], search.slopes[k] = 0.0, 0.0
-        step[k] = 1.0
-        above = _moved(blocks, free, search, h)
-        add_scaled(0.5 / h, search.total, search.slopes[k])
-        below = _moved(blocks, free, search, -h)
-        add_scaled(-0.5 / h, search.total, search.slopes[k])
-        search.gradient[k] = (above - below) / (2 * h)
-        hessian[k, k] = (above + below - 2 * centre) / h**2
-        for other in range(k if mixed else 0):
-            step[other] = 1.0
-            both = (_moved(blocks, free, search, h) + _moved(blocks, free, search, -h) - 2 * centre) / h**2
-            hessian[k, other] = hessian[other, k] = (both - hessian[k, k] - hessian[other, other]) / 2
-            step[other] = 0.0
+        for other in range(k + 1):
+            for side in range(2):
+                factor = points.factors[_ahead(k, other) + side]
+                _add_step(free, k, -h if side else h, search.units, factor)
+                if other < k:
+                    _add_step(free, other, -h if side else h, search.units, factor)
+    evaluate(blocks, points)
+    for k in range(len(free)):
+        search.gradient[k] = (found[_ahead(k, k)] - found[_ahead(k, k) + 1]) / (2 * h)
+        for other in range(k, -1, -1):
+            curvature = (found[_ahead(k, other)] + found[_ahead(k, other) + 1] - 2 * found[0]) / h**2
+            if other < k:
+                curvature = (curvature - hessian[k, k] - hessian[other, other]) / 2
+            hessian[k, other] = hessian[other, k] = curvature
+    return found[0] if np.isfinite(dot(found, found)) else np.inf
 
 
 @jit
@@ -145,52 +144,54 @@ def _newton_step(search: _Search) -> tuple[float, bool]:
 
 
 @jit
-def _minimise(blocks: Blocks, free: np.ndarray, search: _Search) -> int:
-    """Returns 0, or the status of a failure."""
-    factor = search.factor
+def _minimise(blocks: Blocks, free: np.ndarray, search: _Search, points: Points) -> int:
+    """Returns 0, with `points` around the minimum, or the status of a failure."""
+    factor, move = search.factor, search.move
     factor[:] = 0.0
     for a in range(len(factor)):
         factor[a, a] = 0.7
-    current, before = deviance(blocks, factor, search.total), np.inf
+    current, before = _differentiate(blocks, free, search, points), np.inf
     for _ in range(_ITERATIONS):
-        if blocks.root[-1] ** 2 * blocks.df * _NO_NOISE > 1:
+        if current == np.inf:
+            break
+        if points.roots[0, -1] ** 2 * blocks.df * _NO_NOISE > 1:
             return ZERO_SCALE
-        _set_units(blocks, search)
-        _differentiate(blocks, free, search, current, True)
-        for k in range(len(free)):
-            if not np.isfinite(dot(search.hessian[k], search.hessian[k])):
-                return NOT_CONVERGED
         decrement, convex = _newton_step(search)
         if convex and (decrement < 1e-11 or 0.5 * before < decrement < 1e-6):
             return 0
+        move[:] = 0.0
+        for k in range(len(free)):
+            _add_step(free, k, search.step[k], search.units, move)
         before, length = decrement, 1.0
-        found = _moved(blocks, free, search, length)
+        add_scaled(length, move.ravel(), factor.ravel())
+        found = _differentiate(blocks, free, search, points)
         # So near the minimum, the differences' own errors would defeat a line search.
         while not (found < current or (convex and decrement < 1e-6)):
             length /= 2
             if length < 1e-6:
                 return 0 if decrement < 1e-4 else NOT_CONVERGED
-            found = _moved(blocks, free, search, length)
+            add_scaled(-length, move.ravel(), factor.ravel())
+            found = _differentiate(blocks, free, search, points)
         current = found
-        for a in range(len(factor)):
-            for b in range(a + 1):
-                factor[a, b] = search.trial[a, b]
     return NOT_CONVERGED
 
 
 @jit
-def _keep(blocks: Blocks, search: _Search, out: Estimates, place: int) -> None:
-    rank, size, factor = len(blocks.rest) - 1, search.step.size, search.factor
-    errors, slope, square = out.errors[place], search.total, np.empty((rank + 2, rank + 1))
+def _keep(blocks: Blocks, search: _Search, points: Points, out: Estimates, place: int) -> None:
+    rank, size, factor, root = len(blocks.rest) - 1, search.step.size, search.factor, points.roots[0]
+    errors, slope, square = out.errors[place], np.empty(root.size), np.empty((rank + 2, rank + 1))
     for k in range(size):
-        congruence(blocks.root, search.slopes[k], slope, square)
+        slope[:] = 0.0
+        add_scaled(0.5 / _DIFFERENCE, points.totals[_ahead(k, k)], slope)
+        add_scaled(-0.5 / _DIFFERENCE, points.totals[_ahead(k, k) + 1], slope)
+        congruence(root, slope, slope, square)
         for i in range(rank):  # the profiled residual variance moves too
             row(slope, i)[i] -= slope[-1]
         for a in range(size):
             add_scaled(search.spread[a, k], slope[: errors.shape[1]], errors[a])
     for i in range(rank):
         row(errors[size], i)[i] = np.sqrt(2 / blocks.df)
-    variance = out.scale[place] = out.residual[place] = 1 / (blocks.root[-1] ** 2 * blocks.df)
+    variance = out.scale[place] = out.residual[place] = 1 / (root[-1] ** 2 * blocks.df)
     for a in range(len(factor)):
         for b in range(a + 1):
             if abs(factor[a, b]) < _SINGULAR * search.units[a, a] and (a == b or factor[b, b] == 0):

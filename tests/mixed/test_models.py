@@ -66,7 +66,8 @@ def test_against_dense_reml(formula, errors):
     ds = study(8)
     fit = dg.fit(formula, ds, errors=errors)
     test, components = fit.test("time"), fit.variance_components
-    assert not test.status.any() and (interior := np.flatnonzero(~components.boundary)).size
+    interior = np.flatnonzero(~components.boundary)
+    assert interior.size and not test.status.any()
     for j in interior[:3]:
         frame, found = ds.isel(v=j).to_dataframe().dropna(), components.isel(v=j)
         frame = frame.assign(**{"site:family": 3 * frame.site + frame.family, "Intercept": 1.0})
