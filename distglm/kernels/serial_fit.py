@@ -1,0 +1,211 @@
+"""REML with autoregressive errors, for a panel of outcomes. It works on least squares' residuals."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distglm.kernels.autoregression import Timeline, process, whitened_grams
+from distglm.kernels.basis import Rows
+from distglm.kernels.bordered import solve_bordered
+from distglm.kernels.covariance_null import packed_lost_information, slope_table
+from distglm.kernels.lag_terms import LagTerms
+from distglm.kernels.least_squares import fit_panel
+from distglm.kernels.solution import Solution
+from distglm.kernels.status import Status, testable
+from distglm.kernels.stencil_newton import Minimum, minimise, slopes_along, spread_at, stencil
+
+BOUND = 6.0  # on theta: a partial autocorrelation of 0.999988
+_VAGUE = 30.0  # a standard error of theta that shows the likelihood to have levelled off
+_CACHED_VALUES = 2**16
+_TILE_VALUES = 2**21
+_NO_INVERSES = np.empty((0, 0))
+
+
+@dataclass(frozen=True)
+class Series:
+    """What all outcomes share. `z` is the design in the timeline's order."""
+
+    timeline: Timeline
+    order: int
+    z: np.ndarray
+    terms: LagTerms | None
+    noise: float
+
+    @classmethod
+    def of(cls, timeline: Timeline, order: int, rows: Rows, noise: float) -> "Series":
+        z = np.ascontiguousarray(rows.z[:, timeline.order])
+        return cls(timeline, order, z, LagTerms.of(timeline, z, order), noise)
+
+    def start(self, correlation: np.ndarray) -> np.ndarray:
+        """A first theta, from the correlation between neighbouring residuals."""
+        gaps = self.timeline.gaps
+        usual = np.median(gaps[gaps > 0])
+        rho = np.clip(correlation + len(self.z) / gaps.size / 2, -0.9, 0.9)
+        out = np.zeros((rho.size, self.order))
+        out[:, 0] = np.arctanh(rho if usual == 1 else np.maximum(rho, 0.1) ** (1 / usual))
+        return out
+
+
+def residuals_of(
+    z: np.ndarray, order: np.ndarray, y: np.ndarray, fit: Solution, which: np.ndarray
+) -> np.ndarray:
+    """Least squares' residuals of the ascending outcomes `which`, in the rows `order`, where the design is `z`."""
+    picked = y[:, which[0] : which[-1] + 1] if which[-1] - which[0] < which.size else y[:, which]
+    out = np.subtract(picked[order], fit["shift"][which], dtype=float, order="C")
+    out -= z.T @ fit["coef"][which].T
+    return out
+
+
+def _neighbour_correlation(residuals: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->j", residuals[1:], residuals[:-1]) / np.einsum("ij,ij->j", residuals, residuals)
+
+
+class _Complete:
+    """Outcomes without gaps of their own, reduced to their products with the lag terms."""
+
+    def __init__(self, series: Series, y: np.ndarray, fit: Solution, which: np.ndarray) -> None:
+        assert series.terms is not None
+        self.terms, self.which, self.df = series.terms, which, fit["df"][which]
+        borders, correlations = [], []
+        for part in _pieces(which, max(_CACHED_VALUES // len(y), 16)):
+            residuals = residuals_of(series.z, series.timeline.order, y, fit, part)
+            borders.append(self.terms.borders(residuals))
+            correlations.append(_neighbour_correlation(residuals))
+        self.borders, self.correlation = np.concatenate(borders), np.concatenate(correlations)
+
+    def solve(self, points: np.ndarray, which: np.ndarray, inverses: np.ndarray) -> tuple[np.ndarray, ...]:
+        """log det V + log det M, the whitened sum of squares, and M as weights on the terms."""
+        weights, log_det = self.terms.form.weights(points)
+        information, rss = solve_bordered(self.terms.grams, weights, self.borders, which, inverses)
+        return log_det + information, rss, weights
+
+
+class _Filtered:
+    """Any outcomes, whitened afresh for each value of the parameters."""
+
+    def __init__(self, series: Series, y: np.ndarray, fit: Solution, which: np.ndarray) -> None:
+        self.series, self.which, self.df = series, which, fit["df"][which]
+        residuals = residuals_of(series.z, series.timeline.order, y, fit, which)
+        self.residuals = np.ascontiguousarray(residuals.T)
+        self.correlation = _neighbour_correlation(np.nan_to_num(residuals))
+        self.lost = packed_lost_information(fit.gram_roots, which)
+
+    def solve(self, points: np.ndarray, which: np.ndarray, inverses: np.ndarray) -> tuple[np.ndarray, ...]:
+        """log det V + log det M, the whitened sum of squares, and the packed M."""
+        timeline, size, n_points = self.series.timeline, self.lost.shape[1], points.shape[1]
+        grams, log_det = whitened_grams(
+            self.series.z, self.residuals[which], timeline.run, timeline.time, *process(points)
+        )
+        grams[..., :size] += self.lost[which, None]
+        each, ones = np.arange(which.size), np.ones((which.size, 1, 1))
+        solved = [
+            solve_bordered(
+                np.empty((1, 0)), ones, grams[:, s, None].copy(), each, _NO_INVERSES if s else inverses
+            )
+            for s in range(n_points)
+        ]
+        information, rss = np.concatenate(solved, axis=2)
+        return log_det + information, rss, grams[..., :size]
+
+
+Tile = _Complete | _Filtered
+
+
+def _pieces(which: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    return (which[start : start + size] for start in range(0, which.size, size))
+
+
+def _tiles(series: Series, y: np.ndarray, fit: Solution) -> Iterator[Tile]:
+    valid, packed = testable(fit["status"]), fit.gram_roots.table.shape[1]
+    complete = valid & (fit["n"] == series.z.shape[1]) & (series.terms is not None)
+    for which in _pieces(np.flatnonzero(complete), max(_TILE_VALUES // max(packed, 256), 8)):
+        yield _Complete(series, y, fit, which)
+    each = len(y) + packed * len(stencil(series.order))
+    for which in _pieces(np.flatnonzero(valid & ~complete), max(_TILE_VALUES // each, 1)):
+        yield _Filtered(series, y, fit, which)
+
+
+def _deviance(tile: Tile, points: np.ndarray, which: np.ndarray) -> np.ndarray:
+    log_det, rss, _ = tile.solve(points, which, _NO_INVERSES)
+    with np.errstate(all="ignore"):
+        return log_det + tile.df[which, None] * np.log(rss)
+
+
+def pooled_deviance(rows: Rows, y: np.ndarray, series: Series, points: np.ndarray) -> np.ndarray:
+    """The number of valid outcomes, then their summed deviance at each of the (n_points, order) points."""
+    total = np.zeros(1 + len(points))
+    for tile in _tiles(series, y, fit_panel(rows, y, series.noise)):
+        count = tile.which.size
+        total += np.append(
+            count, _deviance(tile, np.tile(points, (count, 1, 1)), np.arange(count)).sum(axis=0)
+        )
+    return total
+
+
+def _estimate(series: Series, tile: Tile, pooled: Minimum | None) -> Minimum:
+    if pooled is not None:
+        return Minimum(*(np.repeat(each, tile.which.size, axis=0) for each in vars(pooled).values()))
+    return minimise(
+        lambda points, which: _deviance(tile, points, which), series.start(tile.correlation), BOUND
+    )
+
+
+def fit_serial(rows: Rows, y: np.ndarray, series: Series, pooled: Minimum | None) -> tuple[Solution, None]:
+    """Generalised least squares at each outcome's own REML estimate, or at the pooled one."""
+    fit, order = fit_panel(rows, y, series.noise), series.order
+    gram, status, count = fit.gram_roots, fit["status"], len(fit)
+    if pooled is None:
+        status[testable(status) & (fit["df"] <= order)] = Status.NO_RESIDUAL_DF
+    size, coef = gram.table.shape[1], fit["coef"]
+    variance = np.where(status == Status.NO_RESIDUAL_DF, np.nan, fit["variance"])
+    theta, variance_slope = np.full((count, order), np.nan), np.zeros((count, order))
+    term_slope = np.zeros((count, order, len(series.terms.grams) if series.terms else 0))
+    table, slopes, slope_pattern = (
+        np.zeros((count + 1, size)),
+        [np.zeros((1, order * size))],
+        np.zeros(count, np.int32),
+    )
+    roots = replace(replace(gram, table=gram.table[:, :0]).own(table[1:, :0]), table=table)
+    offsets, boundary = stencil(order), np.zeros(count, bool)
+
+    for tile in _tiles(series, y, fit):
+        which, found = tile.which, _estimate(series, tile, pooled)
+        inverses = np.empty((which.size, size + coef.shape[1]))
+        log_det, rss, information = tile.solve(
+            found.point[:, None] + offsets, np.arange(which.size), inverses
+        )
+        with np.errstate(all="ignore"):
+            spread = found.spread if pooled else spread_at(log_det + tile.df[:, None] * np.log(rss), order)
+        boundary[which] = (np.abs(found.point) >= BOUND).any(axis=1) | (np.abs(spread) > _VAGUE).any(
+            axis=(1, 2)
+        )
+        theta[which], variance[which] = found.point, rss[:, 0] / tile.df
+        coef[which] += inverses[:, size:]
+        variance_slope[which] = slopes_along(spread, rss[..., None])[..., 0] / rss[:, :1]
+        if pooled is not None and isinstance(tile, _Complete):
+            table[0], roots.pattern[which] = inverses[0, :size], 0
+        else:
+            table[which + 1] = inverses[:, :size]
+        if isinstance(tile, _Complete):
+            term_slope[which] = slopes_along(spread, information)
+        else:
+            slope_pattern[which] = sum(map(len, slopes)) + np.arange(which.size)
+            slopes.append(slopes_along(spread, information).reshape(which.size, -1))
+        failed = which[~(found.converged & (rss > 0).all(axis=1))]
+        status[failed] = Status.NOT_CONVERGED
+        coef[failed] = variance[failed] = theta[failed] = np.nan
+
+    values = fit.with_values(
+        variance=variance,
+        sigma=np.sqrt(variance),
+        theta=theta,
+        boundary=boundary,
+        variance_df=fit["df"],
+        variance_slope=variance_slope,
+        term_slope=term_slope,
+    ).values
+    cov = roots if pooled is None else roots.take(slice(None))
+    return Solution(
+        values, {"cov": cov, "gram": gram, "slope": slope_table(np.concatenate(slopes), slope_pattern)}
+    ), None
