@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from distglm.engine.design_rows import HeldDesign
 from distglm.engine.graph import Graph
 from distglm.engine.passes import add_up
@@ -12,8 +10,8 @@ from distglm.engine.plan import Plan, Reader
 
 
 def sum_over_panels(
-    phase: str, plan: Plan, design: HeldDesign, effort: float, kernel: Callable[..., np.ndarray], *args: Any
-) -> np.ndarray:
+    phase: str, plan: Plan, design: HeldDesign, effort: float, kernel: Callable[..., Any], *args: Any
+) -> Any:
     """Read each panel once, and add up `kernel(rows, y, *args)` in a fixed tree."""
     graph = Graph(phase)
     shared = graph.share("design", design), graph.share("arguments", args)
@@ -26,7 +24,5 @@ def sum_over_panels(
     return graph.run([graph.reduce("sum-over-outcomes", add_up, parts)])[0]
 
 
-def _sum(
-    readers: list[Reader], kernel: Callable[..., np.ndarray], design: HeldDesign, args: tuple
-) -> np.ndarray:
+def _sum(readers: list[Reader], kernel: Callable[..., Any], design: HeldDesign, args: tuple) -> Any:
     return add_up([kernel(design.rows, reader.read(design.slabs[0]), *args) for reader in readers])

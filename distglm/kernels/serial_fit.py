@@ -68,7 +68,7 @@ class _Complete:
         assert series.terms is not None
         self.terms, self.which, self.df = series.terms, which, fit["df"][which]
         borders, correlations = [], []
-        for part in _pieces(which, max(_CACHED_VALUES // len(y), 16)):
+        for part in pieces(which, max(_CACHED_VALUES // len(y), 16)):
             residuals = residuals_of(series.z, series.timeline.order, y, fit, part)
             borders.append(self.terms.borders(residuals))
             correlations.append(_neighbour_correlation(residuals))
@@ -112,17 +112,17 @@ class _Filtered:
 Tile = _Complete | _Filtered
 
 
-def _pieces(which: np.ndarray, size: int) -> Iterator[np.ndarray]:
+def pieces(which: np.ndarray, size: int) -> Iterator[np.ndarray]:
     return (which[start : start + size] for start in range(0, which.size, size))
 
 
 def _tiles(series: Series, y: np.ndarray, fit: Solution) -> Iterator[Tile]:
     valid, packed = testable(fit["status"]), fit.gram_roots.table.shape[1]
     complete = valid & (fit["n"] == series.z.shape[1]) & (series.terms is not None)
-    for which in _pieces(np.flatnonzero(complete), max(_TILE_VALUES // max(packed, 256), 8)):
+    for which in pieces(np.flatnonzero(complete), max(_TILE_VALUES // max(packed, 256), 8)):
         yield _Complete(series, y, fit, which)
     each = len(y) + packed * len(stencil(series.order))
-    for which in _pieces(np.flatnonzero(valid & ~complete), max(_TILE_VALUES // each, 1)):
+    for which in pieces(np.flatnonzero(valid & ~complete), max(_TILE_VALUES // each, 1)):
         yield _Filtered(series, y, fit, which)
 
 

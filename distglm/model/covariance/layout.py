@@ -65,10 +65,7 @@ def runs(data: "ModelData", by: str | None) -> np.ndarray:
 def timeline(data: "ModelData", used: np.ndarray, by: str | None, time: str | None) -> tuple[Timeline, float]:
     """The rows `used` in order, and the length of one step. Without `time`, a step is a row of the run."""
     run = runs(data, by)
-    if time is None:
-        times = pd.Series(run).groupby(run).cumcount().to_numpy(float)[used]
-    else:
-        times = numbers(data, time, used)
+    times = numbers(data, time, used) if time else pd.Series(run).groupby(run).cumcount().to_numpy()[used]
     order = np.lexsort((times, run[used]))
     run, intervals = run[used][order], np.diff(times[order])
     within = np.diff(run) == 0
