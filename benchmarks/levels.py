@@ -63,10 +63,11 @@ def group_rates():
 
 
 def repeated_rates():
+    """`p` is the multivariate test's. The verdict is on the default, Greenhouse-Geisser."""
     for n, walk in ((60, True), (24, True), (60, False), (24, False)):
-        result = dg.rm_anova("y ~ group", _visits(n, 200_000, walk), within="visit")
+        result = dg.rm_anova("y ~ group", _visits(n, 200_000, walk), within="visit", sphericity="wilks")
         result = result.sel(term=["visit", "group:visit"])
-        found = {name: _ratios(result[name]) for name in ("p_unadjusted", "p_gg", "p_hf")}
+        found = {name: _ratios(result[name]) for name in ("p_unadjusted", "p_gg", "p_hf", "p")}
         what = ", ".join(f"{name} {_shown(ratios)}" for name, ratios in found.items())
         kind = "random walk" if walk else "spherical"
         yield judge("repeated rates", f"n {n}, {kind}: {what}", bool((abs(found["p_gg"] - 1) < 0.3).all()))

@@ -137,4 +137,6 @@ def _fit_subject(runs: Sequence[Run], recipe: Recipe, out: str | os.PathLike | N
             data.load()
         else:
             _KEPT.append(scratch)
-    return fit(formula, data, errors=recipe.errors, absorb=False)
+    fitted = fit(formula, data, errors=recipe.errors, absorb=False)
+    fitted.specification.grid.labels.attrs["first_level"] = recipe.methods  # every result inherits it
+    return fitted

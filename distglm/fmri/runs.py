@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,7 @@ from distglm.formats.images import Opener, naming, read_headers
 from distglm.formats.participants import refuse, repeats
 from distglm.formats.tables import Reading, Table, as_text
 
-Tabular = Path | pd.DataFrame
+Tabular: TypeAlias = Path | pd.DataFrame
 
 _MOTION = ("trans_x", "trans_y", "trans_z", "rot_x", "rot_y", "rot_z")
 _MATRICES = (".txt", ".par", ".1d")  # realignment parameters of SPM, FSL and AFNI, which have no header

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.linalg
 from scipy import special
 
-from distglm.kernels import distributions
+from distglm.kernels import distributions, multivariate
 from distglm.kernels.basis import Rows
 from distglm.kernels.influence import weighted_residuals
 from distglm.kernels.jit import jit
@@ -37,7 +37,7 @@ class Request:
     steps
         The between-subject hypotheses. The intercept comes first.
     correction
-        The name of the p-value to report as `p`: "gg" or "hf".
+        The name of the p-value to report as `p`: "gg" or "hf"; or "wilks" for the multivariate test.
     """
 
     slots: np.ndarray
@@ -75,7 +75,8 @@ def test_panel(y: np.ndarray, rows: Rows, request: Request) -> Arrays:
     floor = np.square(_ROUNDING * norms @ np.abs(transform.T))
     rss, tss = solution["rss"].reshape(size, -1), solution["tss"].reshape(size, -1)
     unusable = np.isin(own, (Status.NO_DATA, Status.INFINITE, Status.NO_RESIDUAL_DF))
-    tables, first = [], 0
+    tables: list[Arrays] = []
+    first = 0
     for contrasts in request.strata:
         part = slice(first, first := first + len(contrasts))
         error, least = rss[:, part].sum(axis=1), floor[:, part].sum(axis=1)
@@ -87,7 +88,26 @@ def test_panel(y: np.ndarray, rows: Rows, request: Request) -> Arrays:
         tested = slice(0 if tables else 1, None)
         sums = ss[:, part, tested].sum(axis=1), df_num[:, part.start, tested]
         tables.append(_table(*sums, error, df, len(contrasts), shape, status, request.correction))
+        if request.correction == "wilks":
+            tables[-1] |= _wilks(
+                responses[:, part], np.sqrt(floor[:, part]), contrasts, tested, rows, request
+            )
     return {**{name: np.hstack([each[name] for each in tables]) for name in tables[0]}, "n": n}
+
+
+def _wilks(
+    responses: np.ndarray,
+    floor: np.ndarray,
+    contrasts: np.ndarray,
+    tested: slice,
+    rows: Rows,
+    request: Request,
+) -> Arrays:
+    """The multivariate test of one stratum, which assumes nothing about its covariance."""
+    own = multivariate.Request(contrasts, request.steps, request.noise)
+    found = multivariate._test(rows, responses.reshape(-1, responses.shape[-1]).T, floor, None, own)
+    k, names = multivariate.STATISTICS.index("wilks"), ("stat", "df_num", "df", "p", "mlog10p", "z")
+    return {**{name: found[name][:, tested, k] for name in names}, "status": found["status"][:, tested]}
 
 
 def _table(
@@ -120,7 +140,7 @@ def _table(
         "stat": stat,
         "df_num": df_num,
         "df": df,
-        **distributions.upper_tail_results(log_p[correction]),
+        **distributions.upper_tail_results(log_p.get(correction, log_p["gg"])),
         "eta2_partial": ss / (ss + error),
         **{f"p_{name}": np.exp(values) for name, values in log_p.items()},
         **{name: tested(values) for name, values in shape.items()},

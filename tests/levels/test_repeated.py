@@ -52,6 +52,22 @@ def test_matches_car(reference, case):
                     assert_allclose(result[ours.get(name, name)].sel(term=term), value, analysis["rtol"])
 
 
+@pytest.mark.parametrize("case", ["obrien_kaiser", "sleepstudy"])
+def test_the_multivariate_test_matches_car(reference, case):
+    for data, analysis in analyses(reference, case, "rm_anova"):
+        options = analysis["options"]
+        formula = f"{analysis['formula'].split()[0]} ~ {options['between']}"
+        result = dg.rm_anova(
+            formula, data, within=options["within"], subject=options["subject"], sphericity="wilks"
+        )
+        for term in result.term.values:
+            row = {
+                name.split(".")[0]: x for name, x in analysis["values"]["multivariate"][term]["Wilks"].items()
+            }
+            ours = [result[name].sel(term=term) for name in ("stat", "df_num", "df", "p")]
+            assert_allclose(ours, [row[name] for name in ("F", "df1", "df2", "p")], analysis["rtol"])
+
+
 def test_matches_the_erp_answers(reference):
     folder = reference / "images" / "erp_attention"
     expected, design = np.load(folder / "expected.npz"), pd.read_csv(folder / "design.tsv", sep="\t")
@@ -137,6 +153,8 @@ def test_the_corrected_p_holds_its_level_without_sphericity():
     result = dg.rm_anova("y ~ group", ds, within="visit").sel(term=["visit", "group:visit"])
     assert (result.p_unadjusted < 0.001).mean() > 0.004
     assert 0.9 < (result.p < 0.05).mean() / 0.05 < 1.1
+    exact = dg.rm_anova("y ~ group", ds, within="visit", sphericity="wilks")
+    assert 0.7 < (exact.p < 0.001).mean() / 0.001 < 1.3
 
 
 @pytest.mark.parametrize(

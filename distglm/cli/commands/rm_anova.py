@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sphericity",
         default="gg",
-        help="p's correction: gg (Greenhouse-Geisser, default) or hf (Huynh-Feldt)",
+        help="gg (Greenhouse-Geisser, default), hf (Huynh-Feldt) or wilks (the multivariate test)",
     )
     add_output_arguments(parser)
 
@@ -38,4 +38,4 @@ def run(args: argparse.Namespace) -> None:
         result = rm_anova(args.formula, read_data(args), within=names(args.within), **options)
         (result,) = deliver(args, None, [result])
     table = describe_table(result.drop_vars(_NOT_PRINTED), [str(dim) for dim in result["n"].dims])
-    print(table, f"p has the {result.attrs['sphericity']} correction; df_num and df do not.", sep="\n\n")
+    print(table, result.attrs["note"], sep="\n\n")

@@ -23,7 +23,11 @@ from distglm.model.formula import Formula, parse
 from distglm.model.problem import make_problem
 from distglm.model.survey import learn_design
 
-_CORRECTIONS = {"gg": "Greenhouse-Geisser", "hf": "Huynh-Feldt"}
+_CORRECTIONS = {
+    "gg": "P-values have the Greenhouse-Geisser correction for non-sphericity; degrees of freedom are before it.",
+    "hf": "P-values have the Huynh-Feldt correction for non-sphericity; degrees of freedom are before it.",
+    "wilks": "Tests are multivariate (Wilks' lambda with Rao's F), and do not assume sphericity.",
+}
 _MAX_CELLS = 2000
 
 
@@ -56,7 +60,8 @@ def rm_anova(
         1, 2 or 3: how between-subject terms are adjusted for each other, as in `Fit.anova`. Type 3 tests the
         within-subject effects on the unweighted mean of the groups, and needs centred covariates.
     sphericity
-        The correction that `p` has: ``"gg"`` (Greenhouse-Geisser) or ``"hf"`` (Huynh-Feldt).
+        The correction that `p` has: ``"gg"`` (Greenhouse-Geisser) or ``"hf"`` (Huynh-Feldt). With ``"wilks"``,
+        `stat`, its degrees of freedom and `p` are the multivariate test's, which is accurate in the far tail.
 
     Returns
     -------
@@ -81,7 +86,7 @@ def rm_anova(
     subjects, slots, sizes = _arrange(bound, subject, in_rows)
     sizes |= {name: bound.grid.shape[bound.grid.dims.index(name)] for name in in_dims}
     _check_sizes(sizes)
-    complete = (slots >= 0).all(axis=1)
+    complete = np.asarray((slots >= 0).all(axis=1))
     table = _subject_table(bound.table, subjects, complete)
     design, counts = learn_design(parsed, table, None, bound.declared, True)
     held = make_problem(replace(bound, table=table), design, None, True).design
@@ -102,6 +107,11 @@ def rm_anova(
     ]
     effects = [each for k in range(len(factors) + 1) for each in itertools.combinations(factors, k)]
     strata = [repeated.stratum(list(sizes.values()), [*map(list(sizes).index, each)]) for each in effects]
+    if sphericity == "wilks" and len(strata[-1]) > counts.used - held.basis.rank:
+        raise DistGLMError(
+            f"The multivariate test of {':'.join(factors)} needs {len(strata[-1]) + held.basis.rank} subjects, "
+            f"but there are {counts.used}."
+        )
     request = repeated.Request(slots[complete], strata, steps, sphericity, held.basis.noise)
     source, inside = _bundled(
         bound, in_dims, xr.DataArray(variables[mask]) if isinstance(mask, str) else mask
@@ -116,12 +126,12 @@ def rm_anova(
         "estimator": "ordinary least squares",
         "type": number,
         "within": factors,
-        "sphericity": _CORRECTIONS[sphericity],
+        "sphericity": sphericity,
+        "note": _CORRECTIONS[sphericity],
         "methods": f"A repeated-measures ANOVA (Type {'I' * number} sums of squares) had the within-subject "
         f"factor{'s' * (len(factors) > 1)} {', '.join(factors)} and the between-subject model {formula}. Of "
         f"{len(slots)} subjects, {counts.used} had a row for every cell and all predictors; those with a missing "
-        f"value were dropped for that outcome. P-values have the {_CORRECTIONS[sphericity]} correction for "
-        "non-sphericity.",
+        f"value were dropped for that outcome. {_CORRECTIONS[sphericity]}",
     }
     grid = reduce(lambda grid, name: _without(grid, name), in_dims, bound.grid)
     return grid.dataset(arrays, {"term": terms}, attrs)
