@@ -28,6 +28,7 @@ class Case:
     missing: float = 0.0
     families: bool = False  # of two and of four, whose members share much of x and of their errors
     unequal: bool = False  # x is a group of a third of the rows, with three times the errors
+    sites: bool = False  # three, with large effects that the model lacks, on z too
     shape: tuple[int, int] = SHAPE
 
     def study(self, rng: np.random.Generator) -> xr.Dataset:
@@ -43,11 +44,14 @@ class Case:
             spread += 2 * x
         z = (x - x.mean()) / x.std() + stats.zscore(draw())
         errors = ndimage.gaussian_filter(draw(*self.shape), (0, 1, 1), mode="wrap")
+        site = np.arange(N_ROWS) % 3
+        if self.sites:
+            z, errors = z + 2 * site, errors + rng.standard_normal((3, *self.shape))[site]
         y = errors * spread[:, None, None] + z[:, None, None]
         # The chance of a gap differs between outcomes, and rises with z.
         chance = self.missing * 2 * rng.random(self.shape) * (0.5 + stats.norm.cdf(z))[:, None, None]
         y[rng.random(y.shape) < chance] = np.nan
-        columns = {"x": x, "z": z, "w": spread**-2, "family": family}
+        columns = {"x": x, "z": z, "w": spread**-2, "family": family, "site": site}
         return xr.Dataset(
             {"y": (("obs", "u", "v"), y), **{name: ("obs", each) for name, each in columns.items()}}
         )
@@ -81,6 +85,8 @@ CASES = {
     )
 } | {
     "within": Case({"blocks": "family"}, families=True),
+    "sites": Case({"blocks": "site"}, sites=True),
+    "sites+missing": Case({"blocks": "site"}, sites=True, missing=0.15),
     "whole": Case({"blocks": "family", "exchange": "whole"}, families=True),
     "families+missing": Case(FAMILIES, families=True, missing=0.15),
     "intercept": Case(h="Intercept"),
@@ -100,9 +106,10 @@ CASES = {
 def error_rates(names: list[str] | None = None, n_studies: int = 1000) -> Iterator[bool]:
     low, high = np.array(stats.binom.interval(0.999, n_studies, ALPHA)) / n_studies
     for name in names or CASES:
+        least = 0 if CASES[name].sites else low  # a model that lacks large effects is tested conservatively
         rate = CASES[name].rejections(n_studies, zlib.crc32(name.encode())) / n_studies
         yield judge(
-            name, f"family-wise error {rate:.1%} (target {low:.1%} to {high:.1%})", low <= rate <= high
+            name, f"family-wise error {rate:.1%} (target {least:.1%} to {high:.1%})", least <= rate <= high
         )
 
 

@@ -137,7 +137,8 @@ def mrtrix(n: int = 12) -> Iterator[bool]:
             return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
         theirs = (run(n + 2) - run(2)) / n
-        assert_allclose(own.result.stat, nibabel.load(folder / "out_tvalue.nii").get_fdata()[mask], atol=1e-4)
+        subprocess.run(["mrconvert", "-quiet", "out_tvalue.mif", "t.nii"], cwd=folder, check=True)
+        assert_allclose(own.result.stat, nibabel.load(folder / "t.nii").get_fdata()[mask], atol=1e-4)
     yield compare("tfce (1-sided, 6)", "MRtrix", own.cpu, theirs, 25, "CPU per shuffle")
 
 

@@ -33,6 +33,8 @@ class Partition:
         Each used row's level of an absorbed factor, or empty. The levels stay with the data, as nuisance.
     n_still
         No shuffle changes the first so many columns, to which the null residuals therefore stay orthogonal.
+    anchored
+        The part of the tested columns that Smith's method leaves in place.
     """
 
     rows: Rows
@@ -43,6 +45,7 @@ class Partition:
     lift: np.ndarray
     levels: np.ndarray
     n_still: int = 0
+    anchored: np.ndarray | float = 0.0
 
     @classmethod
     def of(cls, rows: Rows, noise: float, contrast: Contrast, absorption: Absorption | None) -> "Partition":
@@ -80,7 +83,7 @@ class Partition:
         return float(self.used.size - len(self.columns) - (self.levels.max(initial=-1) + 1))
 
     def negated(self) -> "Partition":
-        return replace(self, columns=np.vstack([self.nuisance, -self.tested]))
+        return replace(self, columns=np.vstack([self.nuisance, -self.tested]), anchored=-self.anchored)
 
     def involves_mean(self) -> bool:
         return bool(np.linalg.norm(self.tested @ self.scale) > _NEGLIGIBLE * np.linalg.norm(self.scale))
@@ -90,6 +93,21 @@ class Partition:
         columns = self.nuisance if nuisance_only else self.columns
         centre_within(centred := columns.copy(), groups, self.scale)
         return int((np.linalg.svd(centred, compute_uv=False) > _NEGLIGIBLE).sum())
+
+    def leaks(self, orbits: np.ndarray) -> bool:
+        """Whether the means that permuting keeps tie the tested columns to the nuisance in every shuffle.
+
+        Shuffles would then differ systematically from the observed arrangement, where the two are orthogonal.
+        """
+        centre_within(centred := self.tested.copy(), orbits, np.ones(orbits.size))
+        return bool(np.linalg.norm(centred @ self.nuisance.T) > _NEGLIGIBLE)
+
+    def anchored_within(self, orbits: np.ndarray) -> "Partition":
+        """For Smith's method to move only what neither the nuisance nor the orbits' means explain."""
+        centre_within(centred := self.columns.copy(), orbits, np.ones(orbits.size))
+        _, sizes, directions = np.linalg.svd(centred[: -self.n_tested], full_matrices=False)
+        tested, known = centred[-self.n_tested :], directions[sizes > _NEGLIGIBLE]
+        return replace(self, anchored=self.tested - tested + tested @ known.T @ known)
 
     def with_still_columns(self, orbits: np.ndarray) -> "Partition":
         """Rotated so that the nuisance begins with what is constant within the orbits of the permutations."""
@@ -141,9 +159,11 @@ class Partition:
 
     def shuffled(self, orders: np.ndarray, signs: np.ndarray, smith: bool, complete: bool) -> np.ndarray:
         """(n_shuffles, n_columns, n_used), orthonormal. For `complete` outcomes, only the columns that change."""
-        moved = _gathered(
-            self.tested if smith else self.columns[self.n_still if complete else 0 :], orders, signs
-        )
+        if smith:
+            moved = _gathered(self.tested - self.anchored, orders, signs)
+            moved += self.anchored
+        else:
+            moved = _gathered(self.columns[self.n_still if complete else 0 :], orders, signs)
         if self.levels.size:
             centre_within(moved.reshape(-1, self.used.size), self.levels, self.scale)
         if smith or self.levels.size:

@@ -12,6 +12,7 @@ from scipy import stats
 
 import distglm as dg
 from distglm.kernels.shuffles import Shuffles, count_arrangements, find_swaps
+from tests.resampling import plain
 from tests.support import cohort, small_blocks
 
 FAMILY = np.array([0, 1, 2, 0, 1, 2, 2, 3, 3, 3])
@@ -107,7 +108,7 @@ def test_a_modelled_subject_is_a_block():
         ({}, {"method": "smith"}),
         ({}, {"blocks": "subject", "exchange": "both", "statistic": "tfce"}),
         ({"weights": "w"}, {"shuffle": "flip"}),
-        ({"weights": "w"}, {"method": "smith"}),
+        ({"weights": "w"}, {"method": "smith", "shuffle": "permute"}),
         ({}, {"variance_groups": "sex"}),
         ({"cluster": "subject"}, {}),
     ],
@@ -153,6 +154,24 @@ def test_an_effect_between_blocks_moves_or_flips_them_whole():
     nested = fit.permute("group", blocks=["site", "subject"], exchange=["within", "whole"])
     assert nested.sizes["shuffle"] == 36
     assert "within each site, then by whole subject" in nested.attrs["methods"]
+
+
+def test_means_that_leak_into_the_nuisance_are_not_permuted(drawn):
+    ds = cohort(30, (4,))
+    assert dg.fit("y ~ age + sex", ds, weights="w").permute("age", 20).attrs["shuffle"] == "flip"
+    for formula in ("y ~ age", "y ~ age + sex + site"):
+        attrs = dg.fit(formula, ds).permute("age", 20, blocks="site").attrs
+        assert (attrs["method"], attrs["shuffle"]) == ("freedman-lane", "permute")
+    with pytest.warns(dg.DistGLMWarning, match="too small"):
+        dg.fit("y ~ age + sex", ds).permute(
+            "age", 20, blocks="site", method="freedman-lane", shuffle="permute"
+        )
+    result = dg.fit("y ~ age + sex", ds).permute("age", 40, blocks="site", alternative="less")
+    assert (result.attrs["method"], result.attrs["shuffle"]) == ("smith", "permute")
+    age, male = ds.age.values, ds.sex.values == "M"
+    free = plain.residual(np.column_stack([male, pd.get_dummies(ds.site.values)]).astype(float), age)
+    designs = [np.column_stack([np.ones(30), age - free + free[order], male]) for order in drawn(result)[0]]
+    assert_allclose(result.null_max, [max(-plain.ols(x, y, [1])[0] for y in ds.y.values.T) for x in designs])
 
 
 def test_too_few_arrangements_are_pointed_out():

@@ -133,20 +133,25 @@ def test_wild_bootstrap_shuffles_the_sandwich_statistic(drawn, blocks, h, missin
     check(result, abs(null) if h == "age" else null)
 
 
-@pytest.mark.parametrize("h", ["age", "site"])
-def test_robust_fits_are_repeated_for_every_shuffle(drawn, h):
+@pytest.mark.parametrize(
+    ("h", "method"), [("age", "freedman-lane"), ("site", "freedman-lane"), ("age", "smith")]
+)
+def test_robust_fits_are_repeated_for_every_shuffle(drawn, h, method):
     ds = cohort(40, (2,))
     ds.y[0] += 30
-    x, norm, settings = (
-        design(ds),
-        sm.robust.norms.HuberT(),
-        dg.Robust("huber", leverage=False, calibrate=False),
-    )
-    result = dg.fit(FORMULA, ds, robust=settings).permute(h, 15)
+    x, norm = design(ds), sm.robust.norms.HuberT()
+    fit = dg.fit(FORMULA, ds, robust=dg.Robust("huber", leverage=False, calibrate=False))
+    result, nuisance = fit.permute(h, 15, method=method), np.delete(x, TESTED[h], 1)
+    designs = [
+        np.insert(nuisance, 1, plain.residual(nuisance, x[:, 1])[order], axis=1)
+        if method == "smith"
+        else x[order]
+        for order in drawn(result)[0]
+    ]
     null = []
     for y in ds.y.values.T:
-        errors = sm.RLM(y, np.delete(x, TESTED[h], 1), norm).fit(tol=1e-12, maxiter=300).resid
-        fits = [sm.RLM(errors, x[order], norm).fit(tol=1e-12, maxiter=300) for order in drawn(result)[0]]
+        errors = sm.RLM(y, nuisance, norm).fit(tol=1e-12, maxiter=300).resid
+        fits = [sm.RLM(errors, each, norm).fit(tol=1e-12, maxiter=300) for each in designs]
         null.append([abs(f.tvalues[1]) if h == "age" else f.f_test(np.eye(5)[3:]).fvalue for f in fits])
     check(result, np.transpose(null), atol=1e-4)
 

@@ -48,10 +48,11 @@ def permute(
         ``"stat"`` (t or F), ``"cluster_size"``, ``"cluster_mass"`` or ``"tfce"``.
     method
         ``"freedman-lane"`` (the default); ``"smith"``, which is faster with many covariates; or ``"wild"``,
-        the wild bootstrap, which is the only one for fits with sandwich or clustered errors.
+        the wild bootstrap, which is the only one for fits with sandwich or clustered errors. Within blocks
+        whose means the model lacks, the default is Smith's if those means are tied to the covariates.
     shuffle
         ``"permute"``, ``"flip"`` or ``"both"``. By default signs are flipped if the hypothesis involves a
-        mean that permuting would keep, and rows are permuted otherwise.
+        mean that permuting would keep, as it usually does with weights, and rows are permuted otherwise.
     blocks
         A variable that groups dependent rows, or nested ones from the outermost in. By default, a fit's
         clusters, or a subject id that is in the model.

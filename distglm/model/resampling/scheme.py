@@ -1,5 +1,6 @@
 """Decide how a fit's rows may be shuffled, and refuse what its errors don't allow."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from distglm.errors import DistGLMError, listing, unknown
+from distglm.errors import DistGLMError, DistGLMWarning, listing, unknown
 from distglm.kernels.gaps import distinct
 from distglm.kernels.partition import Partition
 from distglm.kernels.shuffles import Shuffles, Swap, count_arrangements, find_swaps, orbits
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
     from distglm.model.fitted import Fit
 
 EXCHANGES = ("within", "whole", "both")
+_LEAK = (
+    "With these blocks or weights, Freedman-Lane permutations keep a mean that is tied to the covariates, "
+    "so p-values may be far too small. Leave out method and shuffle, or add the blocks to the model."
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,8 @@ def choose_scheme(
     variance_groups: str | None,
 ) -> Scheme:
     """The arguments from `n` on are those of `permute`."""
-    method, n_rows = _method(fit, method, shuffle, exchange, variance_groups), partition.used.size
+    asked, n_rows = method, partition.used.size
+    method = _method(fit, asked, shuffle, exchange, variance_groups)
     subject, absorbed = (
         _modelled_subject(fit, data, partition.used),
         fit.specification.design.formula.absorbed,
@@ -80,8 +86,18 @@ def choose_scheme(
             )
     elif shuffle != "flip":
         moves, inner = [each != "within" for each in exchanges], exchanges[-1:] != ["whole"]
-        swaps = find_swaps(levels, moves, inner, _kinds(partition, method, groups))
-        shuffle = _checked_shuffle(shuffle, partition, orbits(swaps, n_rows), names)
+        swaps = find_swaps(levels, moves, inner, _kinds(partition.columns, groups))
+        reach, weighted = orbits(swaps, n_rows), np.ptp(partition.scale) > 0
+        leaks = (weighted or "within" in exchanges) and partition.leaks(reach)
+        # Smith's method can leave the leaking part in place; for weighted rows that may be all there is.
+        anchors = leaks and not weighted and asked != "freedman-lane"
+        shuffle = _checked_shuffle(shuffle, partition, reach, names, leaks and not anchors)
+        if anchors and shuffle == "permute":
+            method, partition = "smith", partition.anchored_within(reach)
+        elif method == "smith":
+            swaps = find_swaps(levels, moves, inner, _kinds(partition.tested, groups))
+        elif leaks and shuffle == "permute":
+            warnings.warn(_LEAK, DistGLMWarning, stacklevel=4)
     flipped, units = None, None
     if shuffle == "permute":
         partition = partition.with_still_columns(orbits(swaps, n_rows))
@@ -215,18 +231,19 @@ def _variance_groups(data: ModelData, name: str, partition: Partition) -> np.nda
     return groups
 
 
-def _kinds(partition: Partition, method: str, groups: np.ndarray) -> np.ndarray:
+def _kinds(columns: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Equal for rows whose exchange would change nothing."""
-    columns = partition.tested if method == "smith" else partition.columns
     keys = np.column_stack([np.rint(columns.T * 2.0**40).astype(np.int64), groups])
     return distinct(keys)[1]
 
 
-def _checked_shuffle(shuffle: str | None, partition: Partition, reach: np.ndarray, names: list[str]) -> str:
+def _checked_shuffle(
+    shuffle: str | None, partition: Partition, reach: np.ndarray, names: list[str], leaks: bool
+) -> str:
     """Permutations keep the mean of the rows within each one's `reach`, so they can't test what those decide."""
     testable = partition.rank_within(reach) - partition.rank_within(reach, nuisance_only=True)
     if shuffle is None:
-        return "flip" if testable < partition.n_tested or partition.involves_mean() else "permute"
+        return "flip" if testable < partition.n_tested or partition.involves_mean() or leaks else "permute"
     if shuffle == "permute" and testable == 0:
         mean = f"means that the blocks {listing(names)} keep" if names else "mean, which permuting keeps"
         raise DistGLMError(f"The hypothesis is about the {mean}. Use shuffle='flip'.")
