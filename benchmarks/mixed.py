@@ -113,16 +113,19 @@ def null_p(kind: str, units: int, n_outcomes: int, seed: int = 0) -> dict[str, t
         dataset, fixed = xr.Dataset({"y": (("obs", "voxel"), y), **columns}), "y ~ group + age"
         fit, tests = dg.fit(fixed, dataset, errors=dg.Welch("group")), ["group[T.b]", "group"]
     else:
-        dataset = visits(kind, units * (4 if kind == "nested" else 2), 3, n_outcomes, seed)
+        effects = "slope" if kind == "growth" else kind
+        dataset = visits(effects, units * (4 if kind == "nested" else 2), 3, n_outcomes, seed)
         dataset = dataset.isel(obs=np.arange(dataset.sizes["obs"]) % 14 != 5)  # some miss a visit
         fixed, tests = "y ~ time + group", ["group", "time"]
-        fit = dg.fit(f"{fixed} + {EFFECTS[kind]}", dataset)
+        if kind == "growth":
+            fixed, tests = "y ~ time * group", ["group = 0", "time:group"]
+        fit = dg.fit(f"{fixed} + {EFFECTS[effects]}", dataset)
     plain = dg.fit(fixed, dataset)
     return {test: (fit.test(test).p.values, plain.test(test).p.values) for test in tests}
 
 
 def null(
-    kinds: tuple[str, ...] = ("welch", *EFFECTS), sizes: tuple[int, ...] = (30, 10, 5)
+    kinds: tuple[str, ...] = ("welch", *EFFECTS, "growth"), sizes: tuple[int, ...] = (30, 10, 5)
 ) -> Iterator[bool]:
     """Rejections over the nominal rate, at .05 and .001, in 200,000 outcomes."""
     for kind in kinds:

@@ -33,5 +33,5 @@ def _panel_kernel(rows: Rows, y: np.ndarray, noise: float, model: Groups | Effec
         return refit(rows, y, start, fit_nested, model, sizes), None
     n_groups = int(model.codes.max()) + 1
     return refit(
-        rows, y, start, fit_strata, model, (2, 1) if model.intercepts else (n_groups, n_groups)
+        rows, y, start, fit_strata, model, (2, 1) if model.intercepts else (n_groups + 1, n_groups)
     ), None

@@ -38,6 +38,7 @@ class Estimates(NamedTuple):
 
     The coefficients' covariance is `scale` K'K, with K in `root`. Its own sampling error is the sum of
     `scale` K' S K over the packed matrices S in `errors`, each times an independent standard normal.
+    With group variances, the last S is instead the part owed to groups whose variance is all but zero.
     """
 
     step: np.ndarray  # from the least-squares coefficients

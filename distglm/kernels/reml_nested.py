@@ -70,6 +70,25 @@ def fit_nested(batch: Batch, effects: Effects, out: Estimates) -> None:
 
 
 @leaf
+def _start(blocks: Blocks, free: np.ndarray, factor: np.ndarray) -> None:
+    """Rough moment estimates, as if each pair of effects were alone, kept away from the saddle at zero."""
+    spare_rows, residuals = blocks.rest.shape[1] - len(blocks.values), blocks.values[:, -1]
+    noise = max(blocks.within[-1] / spare_rows, _NO_NOISE) if spare_rows > len(blocks.rest) else 0.5
+    factor[:] = 0.0
+    for k in range(len(free)):
+        a, b, low, excess, weight = free[k, 0], free[k, 1], 0, 0.0, 0.0
+        while low < residuals.size:
+            on_a = on_b = size_a = size_b = 0.0
+            for i in range(low, blocks.ends[a, low]):
+                one, two = blocks.z[a, i], blocks.z[b, i]
+                on_a, on_b = on_a + one * residuals[i], on_b + two * residuals[i]
+                size_a, size_b, excess = size_a + one * one, size_b + two * two, excess - one * two
+            excess, weight, low = excess + on_a * on_b / noise, weight + size_a * size_b, blocks.ends[a, low]
+        rest = (excess / weight if weight else 0.0) - dot(factor[a, :b], factor[b])
+        factor[a, b] = rest / factor[b, b] if b < a else np.sqrt(max(rest, 0.5 / blocks.sizes[a]))
+
+
+@leaf
 def _set_units(blocks: Blocks, search: _Search) -> None:
     """The Cholesky factor of L L' plus the noise in a group's mean, which the groups inside it add to."""
     factor, units, sizes = search.factor, search.units, blocks.sizes
@@ -147,9 +166,7 @@ def _newton_step(search: _Search) -> tuple[float, bool]:
 def _minimise(blocks: Blocks, free: np.ndarray, search: _Search, points: Points) -> int:
     """Returns 0, with `points` around the minimum, or the status of a failure."""
     factor, move = search.factor, search.move
-    factor[:] = 0.0
-    for a in range(len(factor)):
-        factor[a, a] = 0.7
+    _start(blocks, free, factor)
     current, before = _differentiate(blocks, free, search, points), np.inf
     for _ in range(_ITERATIONS):
         if current == np.inf:

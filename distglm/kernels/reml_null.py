@@ -28,13 +28,14 @@ def satterthwaite(solution: Solution, contrast: Contrast) -> ExactNull:
 def welch_james(solution: Solution, contrast: Contrast) -> ExactNull:
     """Satterthwaite's df for t. For F, Johansen's extension of Welch's analysis of variance."""
     tested, errors = _relative_errors(solution, contrast.orthonormal())
+    errors, unmeasured = errors[:, :-1], np.einsum("jaa->j", errors[:, -1])
     spread, k = np.full(len(solution), np.nan), len(contrast)
     spread[tested] = (np.square(np.einsum("jpaa->jp", errors)) + np.square(errors).sum(axis=(2, 3))).sum(
         axis=1
     ) / 4
-    df = k * (k + 2) / (3 * spread)
     # A contrast that rests on groups without any variance would be infinitely significant.
-    df[(solution["boundary"] > 0) & (df > 100 * solution["n"])] = np.nan
+    spread[tested[unmeasured > 1e-3]] = np.nan
+    df = k * (k + 2) / (3 * spread)
     return ExactNull(df, k / (k + 2 * spread - 6 * spread / (k + 2)))
 
 

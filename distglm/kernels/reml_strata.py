@@ -65,7 +65,7 @@ class _Work(NamedTuple):
 
 @jit
 def fit_strata(batch: Batch, groups: Groups, out: Estimates) -> None:
-    rank, first, size = len(batch.z), 0, out.errors.shape[1]
+    rank, first, size = len(batch.z), 0, out.errors.shape[1] - (not groups.intercepts)
     x, lower = np.zeros(size), np.full(size, _GROUP_FLOOR)
     if groups.intercepts:
         lower[0], lower[1] = _RESIDUAL_FLOOR, 0.0
@@ -317,5 +317,8 @@ def _keep(
     out.residual[place] = 0.0
     for c in range(strata.counts.size):
         own = strata.own[c]
-        out.components[place, own] = 0.0 if work.step[own] > 0.5 or x[own] <= lower[own] else np.exp(x[own])
+        out.components[place, own] = np.exp(x[own])
+        if work.step[own] > 0.5 or x[own] <= lower[own]:
+            out.components[place, own] = 0.0
+            add_scaled(-1.0, work.slopes[own, :packed], out.errors[place, -1])
         out.residual[place] += np.exp(x[own]) * strata.counts[c] / strata.edges[-1]

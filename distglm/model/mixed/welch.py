@@ -43,7 +43,7 @@ class Welch(ErrorModel):
     >>> import distglm as dg, pandas as pd
     >>> data = pd.DataFrame({"group": list("aaabbbb"), "y": [1.0, 2, 3, 2, 6, 10, 14]})
     >>> float(dg.fit("y ~ group", data, errors=dg.Welch("group")).test("group").df.round(2))
-    3.29
+    3.3
     """
 
     by: str
