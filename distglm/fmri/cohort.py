@@ -137,10 +137,13 @@ def _fit_all(
     pieces, covered = [], np.zeros(units.runs[0][0].header.layout.size, bool)
     # Each subject's work is spread over the workers; several at once hide the serial parts, such as gunzip.
     at_once = min(worker_threads(), 2) if active_client() is None else worker_threads()
+    # The covariances of all coefficients are needed only briefly, so they may as well wait in scratch space.
+    held = min(settings.summary_bytes(), settings.block_bytes())
+    config = {"distglm.progress": False, "distglm.summary-memory": held}
     bar = tqdm(desc="subjects", total=len(units.runs), disable=not settings.show_progress())
     with (
         bar,
-        dask.config.set({"distglm.progress": False}),
+        dask.config.set(config),
         one_blas_thread(),
         ThreadPoolExecutor(at_once) as pool,
     ):

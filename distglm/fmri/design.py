@@ -75,7 +75,7 @@ class Regressors:
                 np.array([events["onset"], events["duration"], amplitude]),
                 self.hrf + _DERIVATIVES[self.derivatives],
                 run.times,
-                con_id=str(name),
+                con_id=_as_name(str(name), "condition"),
                 oversampling=_OVERSAMPLING,
             )
             columns += zip(names, values.T, strict=True)
@@ -104,9 +104,14 @@ class Regressors:
         return text + (f" Scans were censored by {', '.join(self.censor)}." if self.censor else "")
 
 
+def _as_name(text: str, kind: str) -> str:
+    """A store's names can't hold a slash, nor a formula's a backtick; and in a formula, 1 is the intercept."""
+    name = text.replace("/", "_").replace("`", "_")
+    return name if any(character.isalpha() for character in name) else f"{kind}_{name}"
+
+
 def _frame(columns: list[tuple[str, np.ndarray]], run: Run) -> pd.DataFrame:
-    """A store's names can't hold a slash, nor a formula's a backtick."""
-    names = [name.replace("/", "_").replace("`", "_") for name, _ in columns]
+    names = [_as_name(name, "confound") for name, _ in columns]
     _refuse_clashes(names)
     values = {name: column for name, (_, column) in zip(names, columns, strict=True)}
     return pd.DataFrame(values, index=range(run.header.n_frames))

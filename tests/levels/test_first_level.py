@@ -139,6 +139,13 @@ def test_awkward_names_sidecars_and_large_runs(tmp_path):
     assert residuals.notnull().all()
 
 
+def test_conditions_may_be_numbers(tmp_path):
+    bold = noise(tmp_path / "bold.nii")
+    fit = dg.first_level(bold, EVENTS.assign(trial_type=[0, 1] * 4), tr=2)
+    expected = dg.first_level(bold, EVENTS, tr=2).test("a - b")
+    assert_allclose(fit.test("condition_0 - condition_1").stat, expected.stat, 1e-6)
+
+
 @pytest.fixture
 def study(tmp_path):
     EVENTS.to_csv(tmp_path / "events.tsv", sep="\t", index=False)
