@@ -18,7 +18,7 @@ from distglm.kernels.solution import Roots, Solution
 from distglm.kernels.triangular import add_scaled, dot, pack, row
 
 _UNDETERMINED = (
-    1e-9  # fewer degrees of freedom: the contrast's variance rests on a parameter that has no data
+    1e-8  # fewer degrees of freedom: the contrast's variance rests on a parameter that has no data
 )
 
 

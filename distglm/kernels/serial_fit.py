@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -13,10 +14,11 @@ from distglm.kernels.lag_terms import LagTerms
 from distglm.kernels.least_squares import fit_panel
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
-from distglm.kernels.stencil_newton import Minimum, minimise, slopes_along, spread_at, stencil
+from distglm.kernels.stencil_newton import Minimum, minimise_widely, slopes_along, spread_at, stencil
 
 BOUND = 6.0  # on theta: a partial autocorrelation of 0.999988
 _VAGUE = 30.0  # a standard error of theta that shows the likelihood to have levelled off
+_SHORT, _FEW_ADJACENT = 50, 0.75
 _CACHED_VALUES = 2**16
 _TILE_VALUES = 2**21
 _NO_INVERSES = np.empty((0, 0))
@@ -36,6 +38,12 @@ class Series:
     def of(cls, timeline: Timeline, order: int, rows: Rows, noise: float) -> "Series":
         z = np.ascontiguousarray(rows.z[:, timeline.order])
         return cls(timeline, order, z, LagTerms.of(timeline, z, order), noise)
+
+    def may_have_several_modes(self, n: np.ndarray) -> np.ndarray:
+        """For outcomes with `n` rows. Seen in short series, and where gaps leave the sign of rho in doubt."""
+        gaps = self.timeline.gaps
+        adjacent = np.mean(gaps[gaps > 0] == 1) * n / gaps.size
+        return (n - len(self.z) < _SHORT) | (adjacent < _FEW_ADJACENT)
 
     def start(self, correlation: np.ndarray) -> np.ndarray:
         """A first theta, from the correlation between neighbouring residuals."""
@@ -143,12 +151,11 @@ def pooled_deviance(rows: Rows, y: np.ndarray, series: Series, points: np.ndarra
     return total
 
 
-def _estimate(series: Series, tile: Tile, pooled: Minimum | None) -> Minimum:
+def _estimate(series: Series, tile: Tile, n: np.ndarray, pooled: Minimum | None) -> Minimum:
     if pooled is not None:
         return Minimum(*(np.repeat(each, tile.which.size, axis=0) for each in vars(pooled).values()))
-    return minimise(
-        lambda points, which: _deviance(tile, points, which), series.start(tile.correlation), BOUND
-    )
+    start = series.start(tile.correlation)
+    return minimise_widely(partial(_deviance, tile), start, BOUND, series.may_have_several_modes(n))
 
 
 def fit_serial(rows: Rows, y: np.ndarray, series: Series, pooled: Minimum | None) -> tuple[Solution, None]:
@@ -170,7 +177,7 @@ def fit_serial(rows: Rows, y: np.ndarray, series: Series, pooled: Minimum | None
     offsets, boundary = stencil(order), np.zeros(count, bool)
 
     for tile in _tiles(series, y, fit):
-        which, found = tile.which, _estimate(series, tile, pooled)
+        which, found = tile.which, _estimate(series, tile, fit["n"][tile.which], pooled)
         inverses = np.empty((which.size, size + coef.shape[1]))
         log_det, rss, information = tile.solve(
             found.point[:, None] + offsets, np.arange(which.size), inverses

@@ -11,6 +11,10 @@ _LAST_STEP = 2e-4  # taken unchecked: the error that it leaves is about its squa
 _FLAT = 2e-6  # a slope at which a function that levels off towards the bound is left
 _LEAST_CURVATURE = 1e-6
 _MAX_ITERATIONS = 100
+_GRID = np.array([0.1, 0.3, 0.55, 0.85, 1.2, 1.7, 2.4, 3.5])
+_SAME_VALUE = 1e-5
+
+Objective = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,22 @@ def slopes_along(spread: np.ndarray, values: np.ndarray) -> np.ndarray:
     return np.einsum("jka,jat->jkt", spread, (forward - back)[:, : spread.shape[1]]) / (2 * _SPACING)
 
 
-def minimise(
-    function: Callable[[np.ndarray, np.ndarray], np.ndarray], start: np.ndarray, bound: float
-) -> Minimum:
+def minimise_widely(function: Objective, start: np.ndarray, bound: float, doubtful: np.ndarray) -> Minimum:
+    """As `minimise`, but the `doubtful` problems also start from the best of a grid on each side of 0."""
+    best, which = minimise(function, start, bound), np.flatnonzero(doubtful)
+    for side in (_GRID, -_GRID) if which.size else ():
+        points = np.zeros((which.size, side.size, start.shape[1]))
+        points[..., 0] = side
+        lowest = np.nan_to_num(function(points, which), nan=np.inf).argmin(axis=1)
+        other = minimise(lambda at, some: function(at, which[some]), points[0, lowest], bound)
+        values = function(np.stack([best.point[which], other.point], axis=1), which)
+        wins = other.converged & ((values[:, 1] < values[:, 0] - _SAME_VALUE) | ~best.converged[which])
+        for kept, new in zip(vars(best).values(), vars(other).values(), strict=True):
+            kept[which[wins]] = new[wins]
+    return best
+
+
+def minimise(function: Objective, start: np.ndarray, bound: float) -> Minimum:
     """Within a box. `function(points, which)` maps (n, n_points, size) to (n, n_points) for the problems `which`."""
     count, size = start.shape
     point, accepted, lowest = start.copy(), start.copy(), np.full(count, np.inf)

@@ -75,6 +75,11 @@ class Shape:
     def n_parameters(self) -> int:
         return self.traces.shape[0]
 
+    def slope_sizes(self) -> np.ndarray:
+        """Each derivative's sum of squares, with the rows at unit variance."""
+        weights = 1 / self.matrix.diagonal()
+        return (self.slopes.power(2) @ weights).reshape(self.n_parameters, -1) @ weights
+
     def slopes_times(self, columns: np.ndarray) -> np.ndarray:
         """(n_parameters, n_obs, n_columns)"""
         return (self.slopes @ columns).reshape(self.n_parameters, *columns.shape)

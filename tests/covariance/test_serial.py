@@ -96,6 +96,17 @@ def test_a_random_walk_is_flagged_and_still_tested():
     assert np.isfinite(fit.test("t").p).all()
 
 
+def test_the_higher_of_two_modes_is_found():
+    rng = np.random.default_rng(0)
+    t = np.cumsum(rng.choice([1, 2, 2, 2, 3], 30))
+    x, lags = np.column_stack([np.ones(30), t]), np.abs(t[:, None] - t)
+    y = np.linalg.cholesky((-0.6) ** lags) @ rng.standard_normal((30, 40))
+    rho = dg.fit("y ~ t", dense.dataset(y, t=t), errors=dg.AR(time="t")).variance_components.rho.values
+    for own, series in zip(rho, y.T, strict=True):
+        best = min(dense.deviance(x, series, each**lags) for each in np.linspace(-0.98, 0.98, 50))
+        assert dense.deviance(x, series, own**lags) <= best + 1e-6
+
+
 def test_haxby(reference):
     saved = np.load(reference / "images/haxby_slice/expected.npz")
     y = nib.load(reference / "images/haxby_slice/run-01_bold.nii.gz").get_fdata()[saved["mask"]].T

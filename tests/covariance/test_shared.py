@@ -161,15 +161,20 @@ def test_order_units_chunks_and_saving_change_nothing(errors, tmp_path):
     assert_same(*(each.variance_components.drop_dims("v") for each in (loaded, expected)), 1e-6)
 
 
-@pytest.mark.parametrize(
-    "make", [lambda v: dg.ReML({"a": v, "b": v**2}), dg.Covariance, lambda _: dg.AR(2, pooled=True)]
-)
-def test_given_matrices_on_a_cluster_and_saved(make, client, tmp_path):
-    ds = visits(6).chunk(v=2)
+@pytest.mark.parametrize("make", [lambda v: dg.ReML({"a": v, "b": v**2}), dg.Covariance])
+def test_given_matrices_are_not_needed_after_saving(make, tmp_path):
+    ds = visits(6)
     fit = dg.fit("y ~ x", ds, errors=make(1.0 + ds.g.values))
     dg.save(fit, tmp_path / "fit.zarr")
     assert_same(dg.load(tmp_path / "fit.zarr").test("x"), fit.test("x"))
-    assert np.isfinite(fit.test("x").p).all()
+
+
+@pytest.mark.parametrize("errors", ["ReML(groups=g)", "AR(1, by=id, time=visit)"])
+def test_a_cluster_gives_the_same(errors, request):
+    ds = visits(6).chunk(v=2)
+    expected = dg.fit("y ~ x", ds, errors=errors).test("x")
+    request.getfixturevalue("client")
+    assert_same(dg.fit("y ~ x", ds, errors=errors).test("x"), expected)
 
 
 def test_a_lost_column_costs_only_its_own_contrast():
@@ -180,6 +185,21 @@ def test_a_lost_column_costs_only_its_own_contrast():
         assert_same(
             *(dg.fit(formula, ds, errors=errors).test("x") for formula in ("y ~ x", "y ~ x + spike")), 1e-6
         )
+
+
+def test_a_component_that_the_design_absorbs_changes_nothing():
+    ds = visits()
+    expected = dg.fit("y ~ x + C(id)", ds).test("x")
+    assert_same(dg.fit("y ~ x + C(id)", ds, errors="ReML(by=id)").test("x"), expected, 1e-7)
+
+
+def test_a_known_autoregression_equals_its_matrix():
+    ds = visits().assign(one=("obs", np.ones(48)))
+    matrix = dense.ar_correlation([-0.7], ds.visit.values, ds.id.values)
+    expected = dg.fit("y ~ x", ds, errors=dg.Covariance(matrix)).test("x")
+    for variances in (None, "one"):
+        errors = dg.Covariance(ar=-0.7, by="id", time="visit", variances=variances)
+        assert_same(dg.fit("y ~ x", ds, errors=errors).test("x"), expected)
 
 
 def test_blocks_need_no_square_matrix():

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
+from distglm import settings
 from distglm.errors import DistGLMError
 from distglm.kernels.autoregression import Timeline
 
@@ -18,6 +19,14 @@ def identity(size: int) -> sparse.csr_array:
     return sparse.eye_array(size, format="csr")
 
 
+def _check_entries(entries: int) -> None:
+    if entries > (limit := settings.block_bytes() // 8):
+        raise DistGLMError(
+            f"The correlated rows make over {limit:,} pairs, more than distglm.block-size allows. For large groups "
+            "use a random effect such as (1 | site), and for long series use AR."
+        )
+
+
 def _members(groups: np.ndarray, chosen: np.ndarray | float = 1.0) -> sparse.csr_array:
     out = sparse.csr_array((np.ones(groups.size) * chosen, (np.arange(groups.size), groups)))
     out.eliminate_zeros()
@@ -26,6 +35,7 @@ def _members(groups: np.ndarray, chosen: np.ndarray | float = 1.0) -> sparse.csr
 
 def together(groups: np.ndarray) -> sparse.csr_array:
     """1 for each pair of rows in the same group."""
+    _check_entries(int(np.square(np.bincount(groups)).sum()))
     return sparse.csr_array(_members(groups) @ _members(groups).T)
 
 
@@ -45,7 +55,7 @@ def decaying(timeline: Timeline, rho: float, negligible: float) -> sparse.csr_ar
     """rho to the power of the lag within runs, as far as that is not negligible."""
     place, size = np.argsort(np.argsort(timeline.order)), timeline.order.size
     reach = np.log(negligible) / np.log(abs(rho)) if rho else 0
-    rows, parts = np.arange(size), []
+    rows, parts, entries = np.arange(size), [], 0
     for offset in range(size):
         rows = rows[rows + offset < size]
         lags = timeline.time[rows + offset] - timeline.time[rows]
@@ -53,6 +63,7 @@ def decaying(timeline: Timeline, rho: float, negligible: float) -> sparse.csr_ar
         if not near.any():
             break
         rows = rows[near]
+        _check_entries(entries := entries + 2 * rows.size)
         parts.append((float(rho) ** lags[near] / (1 if offset else 2), place[rows], place[rows + offset]))
     values, first, second = map(np.concatenate, zip(*parts, strict=True))
     half = sparse.csr_array((values, (first, second)), (size, size))

@@ -8,9 +8,11 @@ import numpy as np
 import xarray as xr
 from scipy import sparse
 
-from distglm.engine.passes import Problem
+from distglm.engine.passes import Problem, fit_panels
 from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError
+from distglm.kernels.serial_fit import Series, fit_serial
+from distglm.kernels.stencil_newton import Minimum
 from distglm.kernels.structure import Structure
 from distglm.model.covariance import components, layout
 from distglm.model.covariance.shared import EFFORT, SharedShape, variances
@@ -109,11 +111,21 @@ class Covariance(SharedShape):
     ) -> tuple[Summaries, dict[str, xr.DataArray]]:
         held = layout.held(problem)
         used = np.flatnonzero(held.rows.scale)
+        if self.ar is not None and self.whiten and not self.variances:
+            return self._autoregressive(data, problem, used, self.ar), {}
         shape = Structure.of(used, [self._matrix(data, used)]).at(np.ones(1), with_slopes=False)
         if shape is None:
             raise DistGLMError("The covariance is not positive definite.")
         with problem.panels(EFFORT) as plan:
             return self._fit(plan, held, shape, np.empty((0, 0))), {}
+
+    def _autoregressive(self, data: "ModelData", problem: Problem, used: np.ndarray, rho: float) -> Summaries:
+        """Through the inverse, which is banded however slowly the correlation decays."""
+        held, timeline = layout.held(problem), layout.timeline(data, used, self.by, self.time)[0]
+        series = Series.of(timeline, 1, held.rows, held.basis.noise)
+        known = Minimum(np.arctanh([[rho]]), np.zeros((1, 1, 1)), np.ones(1, bool))
+        with problem.panels(EFFORT) as plan:
+            return fit_panels("serial fit", plan, held, EFFORT, fit_serial, series, known)[0]
 
     def parameters(self, fit: "Fit") -> xr.Dataset:
         return fit.specification.grid.dataset(fit.gather("variances", variances))

@@ -32,9 +32,10 @@ _DECAYS = (0.3, 0.6, 0.85)
 _NEGLIGIBLE = 1e-8
 _MOST_PARAMETERS = 250
 _MAX_PASSES = 100
+_LEAST_SHARE = 1e-6  # of a step: less, and it is pressed against the singular matrices
 _LAST_STEP = 1e-6  # the root mean square of the relative change in the covariance
 _UNIDENTIFIED = 1e-10  # of the curvature that a parameter would have alone
-_UNBOUNDED = 1e7  # the standard error of a parameter that has no data
+_UNBOUNDED = 1e8  # the standard error of a parameter that has no data
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +147,7 @@ class ReML(SharedShape):
         with problem.panels(EFFORT) as plan:
             score = partial(sum_over_panels, "pooling", plan, held, EFFORT, pooled_score, held.basis.noise)
             found, shape, last, passes = _maximise(structure, score)
-            summaries = self._fit(plan, held, shape, _spread(last, _UNBOUNDED))
+            summaries = self._fit(plan, held, shape, _spread(last, shape, _UNBOUNDED))
         weights, logs = np.split(found, [len(structure.components)])
         attrs = {"n_pooled": last.count, "passes": passes}
         extras = {"weight": xr.DataArray(weights, {"component": [*ready, *own]}, "component", attrs=attrs)}
@@ -185,9 +186,11 @@ def _check_size(n_parameters: int) -> None:
         )
 
 
-def _spread(score: Score, unidentified: float) -> np.ndarray:
+def _spread(score: Score, shape: Shape, unidentified: float) -> np.ndarray:
     """Uncorrelated directions in the parameters, each one standard error long."""
-    units = 1 / np.sqrt(np.where(score.size > 0, score.size, 1))
+    # Where the design absorbs a component whole, its size in the score is rounding error.
+    size = np.maximum(score.size, 1e-6 * score.count * shape.slope_sizes())
+    units = 1 / np.sqrt(np.where(size > 0, size, 1))
     curvature, axes = np.linalg.eigh(score.curvature * np.outer(units, units))
     lengths = np.sqrt(2 / np.maximum(curvature, _UNIDENTIFIED))
     return (
@@ -219,6 +222,8 @@ def _maximise(
     for passes in range(1, _MAX_PASSES + 1):
         while (trial := structure.at(point + share * step)) is None:
             share /= 2
+        if share < _LEAST_SHARE:
+            break
         new = score_at(trial)
         if not new.count:
             raise DistGLMError("No outcome has residuals from which to estimate the covariance.")
@@ -226,14 +231,14 @@ def _maximise(
             share /= 2
             continue
         point, shape, score, share = point + share * step, trial, new, 1.0
-        spread = _spread(score, 0.0)
+        spread = _spread(score, shape, 0.0)
         step = -0.5 * spread.T @ (spread @ score.gradient)
         if -step @ score.gradient < _LAST_STEP**2 * score.count * shape.order.size:
             return _normalised(structure, point, shape, score, passes)
         step /= max(np.abs(step[n_weights:]).max(initial=0), 1)
     raise DistGLMError(
         "The pooled covariance did not converge: its estimate tends to a singular matrix, or the data can't "
-        "determine so many parameters. Use a simpler structure."
+        "determine so many parameters. Use a simpler structure, or AR for a time series."
     )
 
 

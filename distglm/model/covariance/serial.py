@@ -21,7 +21,7 @@ from distglm.kernels.contrasts import Contrast, Null
 from distglm.kernels.covariance_null import covariance_null
 from distglm.kernels.serial_fit import BOUND, Series, fit_serial, pooled_deviance
 from distglm.kernels.solution import Solution
-from distglm.kernels.stencil_newton import Minimum, minimise
+from distglm.kernels.stencil_newton import Minimum, minimise_widely
 from distglm.model.covariance import layout
 from distglm.model.error_models import ErrorModel
 
@@ -124,7 +124,8 @@ def _pooled(plan: Plan, design: HeldDesign, series: Series) -> Minimum:
             raise DistGLMError("No outcome has residuals from which to estimate the autocorrelation.")
         return total[None, 1:]
 
-    found = minimise(deviance, series.start(np.array([0.2])), BOUND)
+    doubtful = series.may_have_several_modes(np.array([series.timeline.order.size]))
+    found = minimise_widely(deviance, series.start(np.array([0.2])), BOUND, doubtful)
     if not found.converged[0]:
         raise DistGLMError(f"The pooled AR({series.order}) estimate did not converge. Try a lower order.")
     return found
