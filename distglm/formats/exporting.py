@@ -84,13 +84,15 @@ def tests_in(results: xr.Dataset | str | os.PathLike) -> list[xr.Dataset]:
         tests = [first, *(store.dataset(group) for group in first.attrs.get("other_tests", ()))]
     else:
         raise DistGLMError(f"Can't export a {type(results).__name__}. Export a test: fit.test(...).")
-    if not {"p", "stat"} & set(tests[0].data_vars):
+    # Means and predictions have no p, but name their analysis. So do data with terms removed.
+    if not {"p", "stat"} & set(tests[0].data_vars) and tests[0].attrs.get("test") in (None, "removal"):
         raise DistGLMError("There is no test result here. Fit a model and test a hypothesis (--test) first.")
     return tests
 
 
 def _plan(result: xr.Dataset, stem: str, formats: list[str]) -> Iterator[Planned]:
-    geometry, main = geometry_of(result), result["stat" if "stat" in result else "p"]
+    named = [result[name] for name in ("stat", "p") if name in result]
+    geometry, main = geometry_of(result), named[0] if named else max(result.values(), key=np.ndim)
     native = [format for format, (kind, _) in _IMAGES.items() if isinstance(geometry, kind)]
     outcome_dims = set(main.dims) - {"term", "pair", "statistic"}
     for format in (
@@ -126,7 +128,9 @@ def _plan_images(result: xr.Dataset, stem: str, suffix: str) -> Iterator[Planned
         entities = [
             [f"{_label(str(dim))}-{label}" for label in _distinct(result[dim].values)] for dim in others
         ]
-        statistic = ("F" if "df_num" in result else "t") if name == "stat" else _label(str(name))
+        statistic = _label(
+            variable.attrs.get("symbol", "F" if "df_num" in result else "t") if name == "stat" else str(name)
+        )
         for at in itertools.product(*map(range, map(len, entities))):
             part = result.isel(dict(zip(others, at, strict=True)))
             chosen = [names[i] for names, i in zip(entities, at, strict=True)]

@@ -22,7 +22,7 @@ def intent_of(name: str, result: xr.Dataset) -> Intent:
     if name != "stat":
         return _INTENTS.get(name, "none"), ()
     kind, names = ("f test", ("df_num", "df")) if "df_num" in result else ("t test", ("df",))
-    if "df" not in result:
+    if "df" not in result or "symbol" in result["stat"].attrs:  # a statistic of another kind
         return "none", ()
     tested = result["stat"].notnull()
     dfs = [np.unique(result[df].broadcast_like(tested).values[tested.values]) for df in names]

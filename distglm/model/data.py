@@ -149,7 +149,11 @@ class ModelData:
     def observation_coords(self) -> dict[Any, xr.Variable]:
         """With the subject ids and visits, even where those are data variables."""
         dataset = self.variables.dataset
-        names = [*dataset.coords, *(dataset.attrs.get(role) for role in ("subject_id", "visit"))]
+        names = [
+            *dataset.coords,
+            dataset.attrs.get("subject_id"),
+            *np.ravel(dataset.attrs.get("visit", ())).tolist(),
+        ]
         return {
             name: dataset.variables[name]
             for name in names

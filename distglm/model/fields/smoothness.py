@@ -17,7 +17,7 @@ from distglm.model.fields.spaces import Lattice, Mesh, space_of
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
 
-SUPPORTED = ("weights", "robust", "sandwich", "clustered", "varying", "absorbed", "moderated")
+SUPPORTED = ("weights", "robust", "clustered", "varying", "absorbed")
 
 _measured: "WeakKeyDictionary[Fit, Measurement]" = WeakKeyDictionary()
 
