@@ -152,6 +152,15 @@ def test_a_fit_and_its_tests_survive_saving(path, tmp_path, options):
     assert json.loads((tmp_path / "fit.zarr" / "zarr.json").read_text())["attributes"]["distglm_format"] == 1
 
 
+def test_a_loaded_fit_checks_known_variances_too(tmp_path):
+    ds = cohort(30, (3,)).assign(variance=lambda ds: abs(ds.y) + 0.1)
+    ds["variance"][0, 0] = np.nan
+    dg.save(dg.fit("y ~ age", ds, errors=dg.Variances("variance")), tmp_path / "fit.zarr")
+    assert dg.load(tmp_path / "fit.zarr", data=ds).residuals.notnull().any()
+    with pytest.raises(dg.DistGLMError, match="not those that were fitted"):
+        dg.load(tmp_path / "fit.zarr", data=ds.assign(variance=ds.variance * 2)).residuals.compute()
+
+
 @pytest.mark.parametrize(("name", "position"), [("y", (3, 4)), ("age", 3)])
 def test_a_loaded_fit_checks_its_source(path, tmp_path, name, position):
     fit = dg.fit(FORMULA, path)

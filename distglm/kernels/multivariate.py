@@ -20,7 +20,7 @@ Arrays = dict[str, np.ndarray]
 
 STATISTICS = ("pillai", "wilks", "hotelling", "roy")
 _DEPENDENT = 1e-6  # of a response's residuals, left after those of the earlier responses
-_ROUNDING = 2e-15  # of the values themselves
+ROUNDING = 2e-15  # of the values themselves
 _FACTORED_ROUNDING = 1e-13
 
 
@@ -45,7 +45,7 @@ class Factors:
 def test_panel(y: np.ndarray, rows: Rows, request: Request) -> Arrays:
     """`y` is (n_obs, n_voxels), of records whose "values" are the responses."""
     responses, magnitude = _responses(y, rows, request)
-    return _test(rows, responses.reshape(-1, len(y)).T, _ROUNDING * magnitude, None, request)
+    return test_responses(rows, responses.reshape(-1, len(y)).T, ROUNDING * magnitude, None, request)
 
 
 def factor(rows: Rows, y: np.ndarray, request: Request) -> Factors:
@@ -74,19 +74,21 @@ def test_factors(total: Factors, request: Request) -> Arrays:
         y = np.vstack([triangle[:, rank:], np.full((rank, len(request.transform)), np.nan)])
         y[: len(triangle)][~np.isfinite(triangle[:, rank:])] = np.inf
         rows, floor = Rows(z, np.ones(len(y)), False), _FACTORED_ROUNDING * total.magnitude[j : j + 1]
-        results.append(_test(rows, y, floor, total.n[j : j + 1], request))
+        results.append(test_responses(rows, y, floor, total.n[j : j + 1], request))
     return {name: np.concatenate([each[name] for each in results]) for name in results[0]}
 
 
 def _responses(y: np.ndarray, rows: Rows, request: Request) -> tuple[np.ndarray, np.ndarray]:
     values = y["values"]
     values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
-    responses, norms = _transformed(values, request.transform, rows.scale)
+    responses, norms = transformed_responses(values, request.transform, rows.scale)
     return responses, norms @ np.abs(request.transform.T)
 
 
 @jit
-def _transformed(y: np.ndarray, transform: np.ndarray, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def transformed_responses(
+    y: np.ndarray, transform: np.ndarray, scale: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """YM as (n_voxels, n_transformed, n_obs), NaN in rows that lack any response; and the responses' norms."""
     n_obs, n_voxels, n_responses = y.shape
     out, norms = np.empty((n_voxels, len(transform), n_obs)), np.empty((n_voxels, n_responses))
@@ -139,7 +141,9 @@ def _whiteners(residuals: np.ndarray, floor: np.ndarray) -> tuple[np.ndarray, np
     return out, singular
 
 
-def _test(rows: Rows, y: np.ndarray, floor: np.ndarray, n: np.ndarray | None, request: Request) -> Arrays:
+def test_responses(
+    rows: Rows, y: np.ndarray, floor: np.ndarray, n: np.ndarray | None, request: Request
+) -> Arrays:
     """The columns of `y` run over each voxel's responses in turn. `n` is given if its rows are stand-ins."""
     solution, size = fit_panel(rows, y, request.noise), len(request.transform)
     residuals = weighted_residuals(rows, y, solution).reshape(-1, size, len(y))

@@ -17,7 +17,7 @@ from distglm.kernels.basis import Rows
 from distglm.kernels.influence import weighted_residuals
 from distglm.kernels.jit import jit
 from distglm.kernels.least_squares import fit_panel
-from distglm.kernels.multivariate import _ROUNDING, Arrays, _transformed
+from distglm.kernels.multivariate import ROUNDING, Arrays, transformed_responses
 from distglm.kernels.sequential import Steps
 from distglm.kernels.status import Status
 from distglm.kernels.triangular import dot, inverse_root, row
@@ -63,7 +63,7 @@ def test_panel(y: np.ndarray, rows: Rows, request: Request) -> Arrays:
     (n_subjects, _), size = request.slots.shape, y.shape[1]
     cells = y[request.slots].swapaxes(1, 2).reshape(n_subjects, size, -1)
     cells, transform = np.ascontiguousarray(cells, float), np.vstack(request.strata)
-    responses, norms = _transformed(cells, transform, rows.scale)
+    responses, norms = transformed_responses(cells, transform, rows.scale)
     columns, n_cells = responses.reshape(-1, n_subjects).T, len(transform)
     solution = fit_panel(rows, columns, request.noise)
     residuals = weighted_residuals(rows, columns, solution).reshape(size, n_cells, n_subjects)
@@ -72,7 +72,7 @@ def test_panel(y: np.ndarray, rows: Rows, request: Request) -> Arrays:
         for each in zip(*(step.sums_of_squares(solution) for step in request.steps), strict=True)
     )
     n, df, own = solution["n"][::n_cells], solution["df"][::n_cells], solution["status"][::n_cells]
-    floor = np.square(_ROUNDING * norms @ np.abs(transform.T))
+    floor = np.square(ROUNDING * norms @ np.abs(transform.T))
     rss, tss = solution["rss"].reshape(size, -1), solution["tss"].reshape(size, -1)
     unusable = np.isin(own, (Status.NO_DATA, Status.INFINITE, Status.NO_RESIDUAL_DF))
     tables: list[Arrays] = []
@@ -105,7 +105,7 @@ def _wilks(
 ) -> Arrays:
     """The multivariate test of one stratum, which assumes nothing about its covariance."""
     own = multivariate.Request(contrasts, request.steps, request.noise)
-    found = multivariate._test(rows, responses.reshape(-1, responses.shape[-1]).T, floor, None, own)
+    found = multivariate.test_responses(rows, responses.reshape(-1, responses.shape[-1]).T, floor, None, own)
     k, names = multivariate.STATISTICS.index("wilks"), ("stat", "df_num", "df", "p", "mlog10p", "z")
     return {**{name: found[name][:, tested, k] for name in names}, "status": found["status"][:, tested]}
 

@@ -1,13 +1,12 @@
 """A fit's way back to its data, for the results that must read them again."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from distglm.engine.least_squares import fit_least_squares
 from distglm.engine.passes import Problem
-from distglm.engine.source import LayeredSource
 from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError
 from distglm.kernels.solution import Solution
@@ -65,17 +64,16 @@ class Origin:
                 grid.shape,
             ):
                 raise DistGLMError("Their shape differs.")
-            before = summaries.gather("checking the data", grid.size, _signature)
+            errors = specification.errors
+            # Layers decide which rows count, so least squares alone could not repeat such a fit.
+            refit = errors if errors is not None and errors.layers else None
+            before = summaries.gather("checking the data", grid.size, _signature, refit is not None)
             mask = before.pop("fitted").reshape(grid.shape)
             problem = make_problem(
-                data, design, mask, bool(specification.cluster or specification.errors), specification.basis
+                data, design, mask, bool(specification.cluster or errors), specification.basis
             )
-            plain = (
-                problem
-                if problem.own or not isinstance(data.outcome, LayeredSource)
-                else replace(problem, source=data.outcome.layers[0])
-            )
-            now = fit_least_squares(plain).gather("checking the data", grid.size, _signature)
+            again = refit.estimate(data, design, problem)[0] if refit else fit_least_squares(problem)
+            now = again.gather("checking the data", grid.size, _signature, refit is not None)
         except DistGLMError as error:
             raise DistGLMError(f"{changed} that were fitted. {error} {advice}") from error
         if not all(
@@ -86,9 +84,10 @@ class Origin:
         return data, problem
 
 
-def _signature(solution: Solution) -> dict[str, np.ndarray]:
+def _signature(solution: Solution, same_estimator: bool) -> dict[str, np.ndarray]:
     """Sums that change with any value of the outcome or the design."""
-    roots, spread = solution.gram_roots, np.sqrt(np.abs(solution["tss"]))
+    spread = np.sqrt(np.abs(solution["tss"]))
+    own = solution.roots["cov"] if same_estimator else solution.gram_roots
     return {
         "fitted": np.ones(len(solution), bool),
         "n": solution["n"],
@@ -96,5 +95,5 @@ def _signature(solution: Solution) -> dict[str, np.ndarray]:
         "tss": solution["tss"],
         "above": np.abs(solution["mean"] + spread) + spread,
         "below": np.abs(solution["mean"] - spread) + spread,
-        "design": np.square(roots.table).sum(axis=1)[roots.pattern],
+        "design": np.square(own.table).sum(axis=1)[own.pattern],
     }

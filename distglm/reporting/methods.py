@@ -41,7 +41,8 @@ def outcomes_text(count: int, labelled: xr.Dataset, dims: Sequence) -> str:
 
 def methods(overview: Overview | None, results: Sequence[xr.Dataset], alpha: float | None) -> str:
     """Results that were tested and corrected alike share their sentences."""
-    sentences = list(_model(overview)) if overview else list(_recorded_models(results))
+    sentences = list(dict.fromkeys(r.attrs["first_level"] for r in results if "first_level" in r.attrs))
+    sentences += _model(overview) if overview else _recorded_models(results)
     several = overview is None or overview.fit.specification.grid.size > 1
     groups: dict[tuple[str, str, str], list[str]] = {}
     for result in results:

@@ -103,7 +103,7 @@ def manova(
     }
     if transform is not None:
         attrs["transform"] = matrix.T.tolist()
-    return _without(grid, over).dataset(arrays, along, attrs)
+    return without_dimension(grid, over).dataset(arrays, along, attrs)
 
 
 def hypotheses_of(
@@ -186,7 +186,7 @@ def _given_matrix(transform: Any, labels: pd.Index | None, over: str, size: int)
     return np.ascontiguousarray(matrix)
 
 
-def _without(grid: Grid, over: str) -> Grid:
+def without_dimension(grid: Grid, over: str) -> Grid:
     labels = grid.labels.drop_vars([name for name, each in grid.labels.coords.items() if over in each.dims])
     if geometry_of(labels) is None:
         labels = without_geometry(labels)

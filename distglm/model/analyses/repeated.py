@@ -16,7 +16,7 @@ from distglm.engine.source import Source
 from distglm.errors import DistGLMError, listing, unknown
 from distglm.kernels import repeated
 from distglm.model.analyses import anova
-from distglm.model.analyses.manova import _without
+from distglm.model.analyses.manova import without_dimension
 from distglm.model.data import Data, ModelData, Variables, bind, with_varying
 from distglm.model.design import Design, RowFilter, is_missing
 from distglm.model.formula import Formula, parse
@@ -133,7 +133,7 @@ def rm_anova(
         f"{len(slots)} subjects, {counts.used} had a row for every cell and all predictors; those with a missing "
         f"value were dropped for that outcome. {_CORRECTIONS[sphericity]}",
     }
-    grid = reduce(lambda grid, name: _without(grid, name), in_dims, bound.grid)
+    grid = reduce(lambda grid, name: without_dimension(grid, name), in_dims, bound.grid)
     return grid.dataset(arrays, {"term": terms}, attrs)
 
 
