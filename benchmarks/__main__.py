@@ -1,22 +1,8 @@
-"""Run the benchmarks: python -m benchmarks [WORKLOAD ...]. Exits with 1 if a target is missed."""
+"""The engine's benchmarks: python -m benchmarks [WORKLOAD ...]."""
 
-import argparse
-import sys
-
-from benchmarks import fitting, wide
-
-WORKLOADS = {
-    "wide": wide.wide,
-    "tall": fitting.tall,
-    "missing": fitting.missing,
-    "robust": fitting.robust,
-    "small": fitting.small,
-    "correct": fitting.correct,
-    "startup": fitting.startup,
-}
+from benchmarks.fitting import correct, missing, robust, small, startup, tall
+from benchmarks.harness import main
+from benchmarks.wide import wide
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default: all")
-    outcomes = [met for name in parser.parse_args().workloads or WORKLOADS for met in WORKLOADS[name]()]
-    sys.exit(not all(outcomes))
+    main(wide, tall, missing, robust, small, correct, startup)

@@ -1,6 +1,5 @@
 """Further estimators on 500 x 100,000 simulated values with 10 columns, beside a statsmodels loop."""
 
-import sys
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -10,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 import distglm as dg
 from benchmarks.fitting import problem
-from benchmarks.harness import compare, timed
+from benchmarks.harness import compare, main, timed
 
 N_OBS, N_OUTCOMES, N_LOOPED = 500, 100_000, 100
 
@@ -69,4 +68,4 @@ def with_gaps() -> Iterator[bool]:
 
 
 if __name__ == "__main__":
-    sys.exit(not all([*estimators(), *with_gaps()]))
+    main(estimators, with_gaps)

@@ -1,7 +1,9 @@
 """Time two programs on the same work, and judge the ratio."""
 
+import argparse
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,3 +49,17 @@ def compare(workload: str, peer: str, ours: float, theirs: float, target: float,
     """Whether we are at least `target` times as fast."""
     what = f"{clock}: {seconds(ours)}, {peer} {seconds(theirs)}: {theirs / ours:.2f}x (target {target:.3g}x)"
     return judge(workload, what, theirs / ours >= target)
+
+
+def main(*workloads: Callable[[], Iterable[bool]]) -> None:
+    """Run the workloads named on the command line, or all. Exit with 1 if a target is missed."""
+    by_name = {workload.__name__: workload for workload in workloads}
+    parser = argparse.ArgumentParser()
+    parser.add_argument(
+        "names", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(by_name)}; default: all"
+    )
+    names = parser.parse_args().names
+    if unknown := set(names) - set(by_name):
+        parser.error(f"unknown workload {unknown.pop()!r}; choose from {', '.join(by_name)}")
+    verdicts = [met for name in names or by_name for met in by_name[name]()]
+    sys.exit(not all(verdicts))

@@ -3,7 +3,6 @@
 Run some parts with, for example, `python -m benchmarks.levels group_rates repeated_speed`.
 """
 
-import sys
 import tempfile
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import pandas as pd
 import xarray as xr
 
 import distglm as dg
-from benchmarks.harness import compare, judge, seconds, timed
+from benchmarks.harness import compare, judge, main, seconds, timed
 
 LEVELS = (0.05, 0.001)
 
@@ -116,9 +115,5 @@ def first_level_speed():
         yield compare("first level", "nilearn", ours.wall, timed(nilearn, 2).wall, 1, "wall per subject")
 
 
-PARTS = (group_rates, repeated_rates, repeated_speed, group_speed, first_level_speed)
-
 if __name__ == "__main__":
-    chosen = [part for part in PARTS if part.__name__ in sys.argv[1:]] or PARTS
-    met = [each for part in chosen for each in part()]
-    sys.exit(not all(met))
+    main(group_rates, repeated_rates, repeated_speed, group_speed, first_level_speed)

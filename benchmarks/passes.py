@@ -5,7 +5,6 @@
 Times are CPU seconds, and ours include the fit. Peers are timed on some of the outcomes.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -20,7 +19,7 @@ from threadpoolctl import threadpool_limits
 
 import distglm as dg
 from benchmarks.fitting import problem
-from benchmarks.harness import compare, timed
+from benchmarks.harness import compare, main, timed
 
 N_OBS, N_OUTCOMES, N_COLUMNS = 200, 100_000, 10
 N_VECTORISED, N_LOOPED = 10_000, 200
@@ -167,8 +166,5 @@ def normality() -> Iterator[bool]:
     yield from ()
 
 
-WORKLOADS = {each.__name__: each for each in (ranks, manova, diagnostics, removal, normality)}
-
 if __name__ == "__main__":
-    verdicts = [met for name in sys.argv[1:] or WORKLOADS for met in WORKLOADS[name]()]
-    sys.exit(not all(verdicts))
+    main(ranks, manova, diagnostics, removal, normality)

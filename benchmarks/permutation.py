@@ -7,7 +7,6 @@ import importlib.util
 import resource
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +20,7 @@ from threadpoolctl import threadpool_limits
 
 import distglm as dg
 from benchmarks.fitting import problem
-from benchmarks.harness import Timing, compare, seconds, timed
+from benchmarks.harness import Timing, compare, main, seconds, timed
 
 VOXELS, BOX = 235_375, (91, 109, 91)
 
@@ -163,6 +162,4 @@ def others() -> Iterator[bool]:
 
 
 if __name__ == "__main__":
-    workloads = {each.__name__: each for each in (permute, tfce, mrtrix, others)}
-    outcomes = [met for name in sys.argv[1:] or workloads for met in workloads[name]()]
-    sys.exit(not all(outcomes))
+    main(permute, tfce, mrtrix, others)

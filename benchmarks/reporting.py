@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 import distglm as dg
-from benchmarks.harness import judge, seconds, timed
+from benchmarks.harness import judge, main, seconds, timed
 from distglm.geometry import Volume, with_geometry
 from distglm.model.persistence import save_analysis
 
@@ -39,4 +39,4 @@ def reporting() -> Iterator[bool]:
 
 
 if __name__ == "__main__":
-    raise SystemExit(not all(list(reporting())))
+    main(reporting)

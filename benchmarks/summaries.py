@@ -6,7 +6,6 @@ Our time includes the fit, as the peers' does. Loops over outcomes are timed on 
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,7 +21,7 @@ from statsmodels.stats.outliers_influence import variance_inflation_factor
 from threadpoolctl import threadpool_limits
 
 import distglm as dg
-from benchmarks.harness import compare, timed
+from benchmarks.harness import compare, main, timed
 
 N_OBS, N_OUTCOMES = 120, 100_000
 FORMULA = "y ~ age + sex * site"
@@ -157,7 +156,5 @@ def limma() -> Iterator[bool]:
         yield compare(name, "limma", own.cpu, seconds, target, "CPU")
 
 
-WORKLOADS = {"anova": anova, "tukey": tukey, "models": models, "limma": limma}
-
 if __name__ == "__main__":
-    sys.exit(not all([met for name in sys.argv[1:] or WORKLOADS for met in WORKLOADS[name]()]))  # noqa: C419  run all
+    main(anova, tukey, models, limma)
