@@ -24,6 +24,13 @@ SHAPE = (50, 50, 40)
 AFFINE = np.diag([2.0, 2.0, 2.0, 1.0])
 PREDICTORS = [f"x{number}" for number in range(1, 10)]
 
+SCRIPT = """
+import sys, distglm as dg
+table, out, formula = sys.argv[1:]
+dg.ingest(table, images="path", zeros="missing", out=f"{out}/cohort.zarr")
+dg.export(dg.fit(formula, f"{out}/cohort.zarr").test("x1"), out)
+"""
+
 # BLM's local cluster would otherwise serve its dashboard on every interface.
 BLM = """
 import functools, sys, dask.distributed as dd
@@ -83,6 +90,13 @@ def ours(table: Path, out: Path) -> tuple[dict[str, float], np.ndarray]:
     return seconds, nib.load(out / "contrast-x1_stat-t_statmap.nii.gz").get_fdata()
 
 
+def as_script(table: Path, out: Path) -> tuple[float, np.ndarray]:
+    """The same work in one process, as BLM does it."""
+    shutil.rmtree(out, ignore_errors=True)
+    seconds, _ = run(sys.executable, "-c", SCRIPT, table, out, f"y ~ {' + '.join(PREDICTORS)}")
+    return seconds, nib.load(out / "contrast-x1_stat-t_statmap.nii.gz").get_fdata()
+
+
 def blm(python: str, table: Path, out: Path) -> tuple[float, np.ndarray]:
     out.mkdir()
     frame = pd.read_csv(table, sep="\t")
@@ -129,10 +143,15 @@ def main() -> None:
             steps, t = ours(table, scratch / "distglm")
             parts = ", ".join(f"{step} {seconds:.2f}" for step, seconds in steps.items())
             print(f"distglm, {label}: {sum(steps.values()):.2f} s ({parts})", flush=True)
+        script, same_t = as_script(table, scratch / "script")
+        np.testing.assert_array_equal(same_t, t)
+        print(f"distglm, as one script: {script:.2f} s", flush=True)
         if args.blm:
             seconds, peer_t = blm(args.blm, table, scratch / "blm")
             np.testing.assert_allclose(t, peer_t, atol=1e-4, equal_nan=False)
-            print(f"BLM: {seconds:.1f} s, {seconds / sum(steps.values()):.1f}x as long; the t maps agree")
+            print(
+                f"BLM: {seconds:.1f} s, {seconds / sum(steps.values()):.1f}x the commands, {seconds / script:.1f}x the script"
+            )
 
 
 if __name__ == "__main__":

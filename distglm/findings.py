@@ -113,9 +113,8 @@ def export(
             return {"clusters": clusters(result, atlas, labels=labels, resample=resample)}
         try:
             return {} if geometry_of(result) is None else {"clusters": clusters(result)}
-        except (
-            DistGLMError
-        ):  # unknown neighbours, as on a surface without a mesh, must not hold back the maps
+        except DistGLMError:
+            # Unknown neighbours, as on a surface without a mesh, must not hold back the maps.
             return {}
 
     return exporting.export(results, out, formats=formats, prefix=prefix, overwrite=overwrite, tables=tables)

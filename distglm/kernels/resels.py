@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize, special
+import scipy  # loads the slow scipy.optimize only when it is used
+from scipy import special
 
 from distglm.kernels.euler import ROUGHNESS
 from distglm.kernels.neighbours import Edges, positions, shifted, triangle_edges
@@ -41,7 +42,7 @@ def roughness(correlations: np.ndarray, df: np.ndarray) -> float:
         if mean <= expected(low)
         else high
         if mean >= expected(high)
-        else optimize.brentq(lambda r: expected(r) - mean, low, high, xtol=1e-15)
+        else scipy.optimize.brentq(lambda r: expected(r) - mean, low, high, xtol=1e-15)
     )
     return float(-2 * np.log(rho) / ROUGHNESS)
 

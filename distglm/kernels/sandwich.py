@@ -255,9 +255,9 @@ def _add_outcome(
     for top in range(0, len(q), 2):  # two sums at a time, since each must wait for its last addition
         other = min(top + 1, last)
         for g in range(starts.size - 1):
-            a, b, i = 0.0, 0.0, np.uint64(starts[g])
-            while i < np.uint64(starts[g + 1]):
-                a, b, i = a + q[top, i] * own[i], b + q[other, i] * own[i], i + np.uint64(1)
+            a, b, at = 0.0, 0.0, np.uint64(starts[g])
+            while at < np.uint64(starts[g + 1]):
+                a, b, at = a + q[top, at] * own[at], b + q[other, at] * own[at], at + np.uint64(1)
             scores[top, g], scores[other, g] = a, b
     add_gram(scores, None, out)
 

@@ -25,7 +25,7 @@ class Layers:
     weighted: bool
 
     def fit_panel(self, rows: Rows, y: np.ndarray, noise: float) -> Solution:
-        if self.weighted and (y[..., -1] < 0).any(axis=1)[rows.scale > 0].any():
+        if self.weighted and ((y[..., -1] < 0).any(axis=1) & (rows.scale > 0)).any():
             raise DistGLMError(
                 f"Weights must not be negative, but one is {np.nanmin(y[rows.scale > 0, :, -1])}."
             )
