@@ -3,7 +3,6 @@
 ``python -m benchmarks.covariance NAME ...`` runs some of the workloads.
 """
 
-import sys
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,7 +10,7 @@ import xarray as xr
 from scipy.signal import lfilter
 
 import distglm as dg
-from benchmarks.harness import compare, judge, seconds, timed
+from benchmarks.harness import compare, judge, main, seconds, timed
 
 LEVELS = np.array([0.05, 0.001])
 Case = tuple[str, xr.Dataset, str]
@@ -136,8 +135,5 @@ def others() -> Iterator[bool]:
     yield from ()
 
 
-WORKLOADS = {each.__name__: each for each in (serial, others, null_groups, null_visits, null_serial)}
-
 if __name__ == "__main__":
-    verdicts = [met for name in sys.argv[1:] or WORKLOADS for met in WORKLOADS[name]()]
-    sys.exit(not all(verdicts))
+    main(serial, others, null_groups, null_visits, null_serial)

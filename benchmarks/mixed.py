@@ -13,7 +13,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 
 import distglm as dg
-from benchmarks.harness import compare, judge, seconds, timed
+from benchmarks.harness import compare, judge, main, seconds, timed
 
 EFFECTS = {"intercept": "(1 | subject)", "slope": "(1 + time | subject)", "nested": "(1 | family/subject)"}
 COVARIATES = [f"x{k}" for k in range(7)]
@@ -144,5 +144,4 @@ def null(
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "memory": memory, "null": null}
-    sys.exit(not all([met for name in sys.argv[1:] or parts for met in parts[name]()]))  # noqa: C419
+    main(speed, memory, null)

@@ -83,7 +83,10 @@ class Summaries:
         for part in stored:
             if isinstance(part.store, Path):
                 require_visible(part.store)
-        return cls([*([Solution.concatenate(held).in_order()] if held else []), *stored], scratch)
+        # Small summaries are quicker to handle as one. Joining large ones would only double their memory.
+        if len(held) > 1 and sum(part.nbytes for part in held) <= _PART_BYTES:
+            held = [Solution.concatenate(held)]
+        return cls([*(part.in_order() for part in held), *stored], scratch)
 
     def map(self, phase: str, function: Callable[..., Any], *args: Any) -> list[Any]:
         """`function(solution, *args)` for pieces of the summaries, each computed where the piece lives."""
@@ -98,7 +101,7 @@ class Summaries:
                 results = [function(held[0][0], *args)]
             else:
                 with ThreadPoolExecutor(dask.system.CPU_COUNT) as pool:
-                    results = list(pool.map(lambda item: function(item[0].take(item[1]), *args), held))
+                    results = list(pool.map(lambda item: function(_piece(*item), *args), held))
         if stored := [part for part in self.parts if isinstance(part, StoredPart)]:
             graph = Graph(phase)
             shared = graph.share("arguments", args)
@@ -124,12 +127,13 @@ class Summaries:
     def covering(self, index: np.ndarray) -> list[Part]:
         """Little more than it takes to `select` these outcomes."""
         out: list[Part] = []
-        for part in self.parts if index.size else ():
-            if isinstance(part, Solution):
+        low, high = index.min(initial=np.iinfo(int).max), index.max(initial=-1)
+        for part in self.parts:
+            if isinstance(part, StoredPart):
+                out += [part] if part.first <= high and part.last >= low else []
+            elif part["index"][0] <= high and part["index"][-1] >= low:
                 position = np.minimum(np.searchsorted(part["index"], index), len(part) - 1)
                 out.append(part.take(position[part["index"][position] == index]))
-            elif part.first <= index.max() and part.last >= index.min():
-                out.append(part)
         return out
 
     def pieces(self) -> Iterator[Part]:
@@ -139,7 +143,7 @@ class Summaries:
                 yield part
             else:
                 step = max(len(part) * _PART_BYTES // part.nbytes, 1)
-                yield from (part.take(piece) for piece in slices(even_edges(len(part), step)))
+                yield from (_piece(part, piece) for piece in slices(even_edges(len(part), step)))
 
 
 def select(parts: Sequence[Part], index: np.ndarray) -> Solution:
@@ -148,6 +152,10 @@ def select(parts: Sequence[Part], index: np.ndarray) -> Solution:
     return Solution.concatenate(
         [each.take(np.flatnonzero(np.isin(each["index"], index))) for each in solutions]
     ).in_order()
+
+
+def _piece(solution: Solution, which: slice) -> Solution:
+    return solution if which.stop - which.start == len(solution) else solution.take(which)
 
 
 def _apply(function: Callable[..., Any], part: StoredPart, args: tuple) -> Any:

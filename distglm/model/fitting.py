@@ -15,7 +15,7 @@ from distglm.kernels.robust import Robust
 from distglm.kernels.sandwich import CLUSTERED, UNCLUSTERED, Sandwich
 from distglm.kernels.solution import Solution
 from distglm.model import error_models, grouping
-from distglm.model.data import Data, Variables, bind, with_varying
+from distglm.model.data import bind, with_varying
 from distglm.model.error_models import ErrorModel
 from distglm.model.fitted import Fit
 from distglm.model.formula import parse
@@ -23,6 +23,7 @@ from distglm.model.origin import Origin
 from distglm.model.problem import make_problem
 from distglm.model.specification import FEATURES, Specification
 from distglm.model.survey import RowCounts, count_rows, learn_design
+from distglm.model.variables import Data, Variables
 
 
 def fit(

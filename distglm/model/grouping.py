@@ -11,10 +11,11 @@ from distglm.errors import DistGLMError, listing
 from distglm.kernels.absorption import Absorption
 from distglm.kernels.basis import Rows
 from distglm.kernels.sandwich import Sandwich
-from distglm.model.data import ModelData, Variables
+from distglm.model.data import ModelData
 from distglm.model.design import Design, RowFilter
 from distglm.model.formula import Formula
 from distglm.model.survey import looks_numeric
+from distglm.model.variables import Variables
 
 _SUBJECT_DIMENSIONS = ("subject", "subject_id", "participant", "participant_id")
 _MOST_EXPANDED_LEVELS = 500

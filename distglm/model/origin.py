@@ -10,9 +10,10 @@ from distglm.engine.passes import Problem
 from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError
 from distglm.kernels.solution import Solution
-from distglm.model.data import Data, ModelData, Variables, bind
+from distglm.model.data import ModelData, bind
 from distglm.model.problem import make_problem
 from distglm.model.specification import Specification
+from distglm.model.variables import Data, Variables
 
 
 @dataclass

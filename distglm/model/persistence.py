@@ -17,13 +17,13 @@ from distglm.kernels.basis import Basis, Centring
 from distglm.kernels.robust import Robust
 from distglm.kernels.solution import Solution
 from distglm.model import error_models
-from distglm.model.data import Data
 from distglm.model.design import Design
 from distglm.model.fitted import Fit
 from distglm.model.grid import Grid
 from distglm.model.origin import Origin
 from distglm.model.specification import Specification
 from distglm.model.survey import RowCounts
+from distglm.model.variables import Data
 from distglm.storage.reading import Location, OpenStore
 from distglm.storage.writing import new_store, write_arrays, write_attributes, write_dataset
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from distglm.model.fitted import Fit
 
 _STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
+_LEGEND = "Signif. codes:  0 '***' 0.001 '**' 0.01 '*' 0.05 '.' 0.1 ' ' 1"
 
 
 class Summary(str):
@@ -74,41 +75,17 @@ def _header(fit: "Fit") -> list[str]:
 def _one_outcome(fit: "Fit", values: dict) -> list[str]:
     specification = fit.specification
     design, basis = specification.design, specification.basis
-    coef = fit.gather("summarising", _coefficients, basis)
-    table, identity = [["", "Estimate", "Std. Error", "t value", "Pr(>|t|)", ""]], np.eye(design.n_columns)
-    for k, (name, estimable) in enumerate(zip(design.names, basis.estimable(identity), strict=True)):
-        stat = p = np.nan
-        if estimable:
-            result = test_arrays(
-                fit, Hypothesis(name, "coefficient", identity[k : k + 1], np.zeros(1), joint=False)
-            )
-            stat, p = result["stat"][0], result["p"][0]
-        stars = next((mark for limit, mark in _STARS if p < limit), "")
-        table.append(
-            [
-                name,
-                _number(coef["coef"][0, k]),
-                _number(coef["se"][0, k]),
-                "NA" if np.isnan(stat) else f"{stat:.3f}",
-                _p(p),
-                stars,
-            ]
-        )
-    lines = [
-        "Coefficients:",
-        *_aligned(table),
-        "---",
-        "Signif. codes:  0 '***' 0.001 '**' 0.01 '*' 0.05 '.' 0.1 ' ' 1",
-        "",
-    ]
     n, df, r2, centred = values["n"], values["df"], values["r2"], basis.centring.active
-    label = "Robust residual scale" if specification.robust else "Residual standard error"
-    lines.append(f"{label}: {_number(values['sigma'], 4)} on {df:g} degrees of freedom")
+    lines = ["Coefficients:", *_aligned(_coefficient_table(fit)), "---", _LEGEND, ""]
+    if specification.errors:  # least squares' df and R squared say nothing about such a fit
+        lines += [*_parameters(fit), f"Residual standard deviation: {_number(values['sigma'], 4)}"]
+    else:
+        label = "Robust residual scale" if specification.robust else "Residual standard error"
+        lines.append(f"{label}: {_number(values['sigma'], 4)} on {df:.0f} degrees of freedom")
     if deleted := specification.rows.total - n:
-        lines.append(
-            f"  ({deleted} observations deleted due to missingness{' or zero weight' if design.weights else ''})"
-        )
-    if df > 0:
+        cause = "missingness or zero weight" if design.weights else "missingness"
+        lines.append(f"  ({deleted} observations deleted due to {cause})")
+    if df > 0 and not specification.errors:
         adjusted = 1 - (1 - r2) * (n - bool(centred or design.formula.absorbed)) / df
         lines.append(f"Multiple R-squared: {_number(r2, 4)},  Adjusted R-squared: {_number(adjusted, 4)}")
     if values["status"] != Status.OK:
@@ -116,8 +93,46 @@ def _one_outcome(fit: "Fit", values: dict) -> list[str]:
     elif basis.rank > centred:
         overall = test_arrays(fit, _all_but_the_mean(fit))
         stat, df_num, df, p = (overall[name][0] for name in ("stat", "df_num", "df", "p"))
-        lines.append(f"F-statistic: {_number(stat, 4)} on {df_num:g} and {df:.6g} DF,  p-value: {_p(p)}")
+        lines.append(
+            f"F-statistic: {_number(stat, 4)} on {df_num:g} and {_number(df, 4)} DF,  p-value: {_p(p)}"
+        )
     return lines
+
+
+def _coefficient_table(fit: "Fit") -> list[list[str]]:
+    """With a column of df, where they are not simply n - rank."""
+    design, basis = fit.specification.design, fit.specification.basis
+    coef, identity = fit.gather("summarising", _coefficients, basis), np.eye(design.n_columns)
+    table = [["", "Estimate", "Std. Error", "df", "t value", "Pr(>|t|)", ""]]
+    for k, (name, estimable) in enumerate(zip(design.names, basis.estimable(identity), strict=True)):
+        stat = df = p = np.nan
+        if estimable:
+            result = test_arrays(
+                fit, Hypothesis(name, "coefficient", identity[k : k + 1], np.zeros(1), joint=False)
+            )
+            stat, df, p = (result[key][0] for key in ("stat", "df", "p"))
+        stars = next((mark for limit, mark in _STARS if p < limit), "")
+        t = "NA" if np.isnan(stat) else f"{stat:.3f}"
+        table.append(
+            [name, _number(coef["coef"][0, k]), _number(coef["se"][0, k]), _number(df, 4), t, _p(p), stars]
+        )
+    return table if fit.features & {"clustered", "covariance"} else [row[:3] + row[4:] for row in table]
+
+
+def _parameters(fit: "Fit") -> list[str]:
+    """The numbers and short vectors among the covariance's parameters."""
+    lines = []
+    for name, parameter in fit.variance_components.squeeze().data_vars.items():
+        if name != "status" and parameter.ndim <= 1 and 0 < parameter.size <= 12:
+            labels = (
+                [f"{label} = " for label in parameter[parameter.dims[0]].values] if parameter.ndim else [""]
+            )
+            shown = (
+                label + _number(float(value), 4)
+                for label, value in zip(labels, parameter.values.ravel(), strict=True)
+            )
+            lines.append(f"  {name}: {', '.join(shown)}")
+    return ["Covariance parameters:", *lines] if lines else []
 
 
 def _coefficients(solution: Solution, basis: contrasts.Basis) -> dict[str, np.ndarray]:

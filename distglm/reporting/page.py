@@ -18,9 +18,9 @@ from distglm.errors import DistGLMError
 from distglm.findings import Atlas, Labels, clusters
 from distglm.geometry import Volume, geometry_of
 from distglm.kernels.solution import Solution
-from distglm.model.data import Data
 from distglm.model.fitted import Fit
 from distglm.model.persistence import FIT_GROUP, load
+from distglm.model.variables import Data
 from distglm.reporting.brains import Anatomy
 from distglm.reporting.data_figures import figures_of_data
 from distglm.reporting.family import level_of

@@ -24,9 +24,9 @@ from distglm.kernels.solution import Solution
 from distglm.kernels.status import testable
 from distglm.model.analyses.reference_grid import matching_level
 from distglm.model.analyses.results import WALD, attributes, check_level, is_weighted
-from distglm.model.data import Data, Variables, numbers_or_text
 from distglm.model.design import Design, RowFilter
 from distglm.model.survey import is_text
+from distglm.model.variables import Data, Variables, numbers_or_text
 
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit

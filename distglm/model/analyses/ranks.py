@@ -13,12 +13,12 @@ from distglm import settings
 from distglm.engine.outcome_maps import map_panels
 from distglm.errors import DistGLMError, listing, unknown
 from distglm.kernels import rank_nulls, rank_tests
-from distglm.model.data import Data
 from distglm.model.design import RowFilter
 from distglm.model.expressions import Expression
 from distglm.model.fitting import Model
 from distglm.model.formula import parse
 from distglm.model.inference import ALTERNATIVES
+from distglm.model.variables import Data
 
 _BYTES_PER_ROW = 16  # of the block size: sorting holds a few copies of a whole column
 _DIFFERENCE_TOLERANCE = 1e-12  # 0.3 - 0.1 and 0.4 - 0.2 differ in their last bits

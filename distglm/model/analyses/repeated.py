@@ -17,11 +17,12 @@ from distglm.errors import DistGLMError, listing, unknown
 from distglm.kernels import repeated
 from distglm.model.analyses import anova
 from distglm.model.analyses.manova import without_dimension
-from distglm.model.data import Data, ModelData, Variables, bind, with_varying
+from distglm.model.data import ModelData, bind, with_varying
 from distglm.model.design import Design, RowFilter, is_missing
 from distglm.model.formula import Formula, parse
 from distglm.model.problem import make_problem
 from distglm.model.survey import learn_design
+from distglm.model.variables import Data, Variables
 
 _CORRECTIONS = {
     "gg": "P-values have the Greenhouse-Geisser correction for non-sphericity; degrees of freedom are before it.",
