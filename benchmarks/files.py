@@ -149,8 +149,9 @@ def main() -> None:
         if args.blm:
             seconds, peer_t = blm(args.blm, table, scratch / "blm")
             np.testing.assert_allclose(t, peer_t, atol=1e-4, equal_nan=False)
+            commands = seconds / sum(steps.values())
             print(
-                f"BLM: {seconds:.1f} s, {seconds / sum(steps.values()):.1f}x the commands, {seconds / script:.1f}x the script"
+                f"BLM: {seconds:.1f} s, {commands:.1f}x the commands and {seconds / script:.1f}x the script"
             )
 
 
