@@ -66,7 +66,7 @@ def plain_cr2(x, y, groups, contrast):
     for group in np.unique(groups):
         rows = groups == group
         values, vectors = np.linalg.eigh(maker[np.ix_(rows, rows)])
-        root = vectors * np.where(values > 1e-9, np.abs(values) ** -0.5, 0) @ vectors.T
+        root = vectors * np.where(values > 1e-9, np.maximum(values, 1e-9) ** -0.5, 0) @ vectors.T
         p.append(unit @ bread @ x[rows].T @ root @ maker[rows])
     p, q = np.array(p), len(contrast)
     scores, effect, inner = p @ y, unit @ bread @ x.T @ y, np.einsum("gsi,hti->ghst", p, p)
