@@ -1,6 +1,7 @@
 """Exact adjusted p-values for a family of any size: a distributed sort by value, and the way back."""
 
 import itertools
+from operator import getitem
 from typing import Any
 
 import dask.array
@@ -57,7 +58,7 @@ def adjust_chunked(p: dask.array.Array, name: str, alpha: float) -> dask.array.A
         graph.add(
             "adjust-run",
             _adjust,
-            [graph.add("piece", _item, pieces, run) for pieces in dealt],
+            [graph.add("piece", getitem, pieces, run) for pieces in dealt],
             name,
             counts,
             run,
@@ -128,10 +129,6 @@ def _sizes(pieces: list[np.ndarray]) -> list[int]:
 
 def _stack(sizes: list[list[int]]) -> np.ndarray:
     return np.array(sizes)
-
-
-def _item(pieces: list[np.ndarray], run: int) -> np.ndarray:
-    return pieces[run]
 
 
 def _adjust(pieces: list[np.ndarray], name: str, counts: np.ndarray, run: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -48,39 +49,19 @@ class Problem:
             scratch.remove()
 
 
-def panel_graph(
-    phase: str, plan: Plan, design: HeldDesign, keeper: Keeper, effort: float, kernel: PanelKernel, *args: Any
-) -> tuple[Graph, list[TaskRef]]:
-    """A graph whose results are the kernel's summed array and then the parts."""
-    graph, name = Graph(phase), phase.replace(" ", "-")
-    shared = graph.share("design", design), graph.share("arguments", args)
-    results = [
-        graph.work(
-            name,
-            _fit_panels,
-            [plan.reader(graph, strip, plan.slabs[0]) for strip in group],
-            keeper,
-            kernel,
-            *shared,
-        )
-        for group in plan.panel_groups(effort)
-    ]
-    total = graph.reduce("sum-over-outcomes", _sum_of_seconds, results)
-    return graph, [
-        graph.add("total", _second, total),
-        *(graph.add("summaries", _first, result) for result in results),
-    ]
-
-
 def fit_panels(
     phase: str, plan: Plan, design: HeldDesign, effort: float, kernel: PanelKernel, *args: Any
 ) -> tuple[Summaries, Any]:
-    """Read each panel once and fit it."""
-    scratch = Scratch()
-    graph, results = panel_graph(
-        phase, plan, design, Keeper.of(scratch, plan.n_outcomes), effort, kernel, *args
-    )
-    total, *parts = graph.run(results)
+    """Read each panel once and fit it. Also returns the sum of the kernel's arrays."""
+    scratch, graph, name = Scratch(), Graph(phase), phase.replace(" ", "-")
+    keeper = Keeper.of(scratch, plan.n_outcomes)
+    shared = graph.share("design", design), graph.share("arguments", args)
+    results = []
+    for group in plan.panel_groups(effort):
+        readers = [plan.reader(graph, strip, plan.slabs[0]) for strip in group]
+        results.append(graph.work(name, _fit_panels, readers, keeper, kernel, *shared))
+    summed = graph.add("total", getitem, graph.reduce("sum-over-outcomes", _sum_of_seconds, results), 1)
+    total, *parts = graph.run([summed, *(graph.add("summaries", getitem, result, 0) for result in results)])
     return Summaries.of(parts, scratch), total
 
 
@@ -93,14 +74,6 @@ def _fit_panels(
         solutions.append(solution.with_values(index=reader.strip.index))
         total = extra if total is None else total + extra
     return keeper.keep(solutions), total
-
-
-def _first(pair: tuple) -> Any:
-    return pair[0]
-
-
-def _second(pair: tuple) -> Any:
-    return pair[1]
 
 
 def _sum_of_seconds(pairs: list[tuple]) -> tuple[None, Any]:

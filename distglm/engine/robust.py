@@ -104,7 +104,7 @@ def _reweight(plan: Plan, design: DesignRows, starts: list[Solution], settings: 
 
 def calibration_rows(problem: Problem, summaries: Summaries, n_used: int) -> np.ndarray:
     """The design, or rows that stand in for it, for `Calibrator`."""
-    root = summaries.map("shared root", _shared_root)[0]
+    root = summaries.shared_root()
     graph = Graph("sampling the design")
     parts = [
         graph.work(
@@ -113,10 +113,6 @@ def calibration_rows(problem: Problem, summaries: Summaries, n_used: int) -> np.
         for slabs in split(problem.design.slabs, MAX_TASKS)
     ]
     return np.vstack(graph.run(parts))
-
-
-def _shared_root(solution: Solution) -> np.ndarray:
-    return solution.gram_roots.table[0]
 
 
 def _sample(design: Any, slabs: tuple[slice, ...], root: np.ndarray, n_used: int) -> np.ndarray:

@@ -124,6 +124,10 @@ class Summaries:
                 out[name][index] = values
         return out
 
+    def shared_root(self) -> np.ndarray:
+        """The packed root of (Z'Z)^-1 for an outcome without gaps."""
+        return loaded(self.parts[0]).gram_roots.table[0]
+
     def covering(self, index: np.ndarray) -> list[Part]:
         """Little more than it takes to `select` these outcomes."""
         out: list[Part] = []

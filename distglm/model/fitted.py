@@ -13,7 +13,7 @@ from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError
 from distglm.kernels import contrasts, observations, robust
 from distglm.kernels.solution import Solution
-from distglm.kernels.status import Status
+from distglm.kernels.status import TESTABLE, Status
 from distglm.model import inference, summary
 from distglm.model.analyses.anova import anova
 from distglm.model.analyses.comparison import compare, goodness, vif
@@ -120,7 +120,7 @@ class Fit:
             raise DistGLMError("mean_weight needs a robust fit, such as robust='bisquare'.")
         if "mean_weight" in self.extras:
             return self.extras["mean_weight"].rename("mean_weight")
-        tested = self.weights.where(self.status.isin([Status.OK, Status.NOT_ESTIMABLE]))
+        tested = self.weights.where(self.status.isin(TESTABLE))
         return tested.mean(self.specification.grid.dims).rename("mean_weight")
 
     @property

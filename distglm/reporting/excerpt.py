@@ -12,7 +12,7 @@ from distglm.engine.summaries import Summaries, select
 from distglm.errors import DistGLMError
 from distglm.kernels import contrasts
 from distglm.kernels.solution import Solution
-from distglm.kernels.status import TESTABLE
+from distglm.kernels.status import testable
 from distglm.model.data import ModelData
 from distglm.model.fitted import Fit
 
@@ -147,7 +147,7 @@ def observation_labels(dataset: xr.Dataset, dim: str, n_rows: int) -> np.ndarray
 def outcomes_of(fit: Fit) -> tuple[np.ndarray, np.ndarray]:
     """The positions of the outcomes that were fitted, and of those among them that can be tested."""
     index, status = map(np.concatenate, zip(*fit.summaries.map("listing outcomes", _statuses), strict=True))
-    return np.sort(index), np.sort(index[np.isin(status, TESTABLE)])
+    return np.sort(index), np.sort(index[testable(status)])
 
 
 def _statuses(solution: Solution) -> tuple[np.ndarray, np.ndarray]:

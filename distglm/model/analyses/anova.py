@@ -132,10 +132,6 @@ def _hypothesis(fit: "Fit", number: int, term: int) -> np.ndarray:
     own, given = weights[group != GIVEN], weights[group == GIVEN]
     if not (len(own) and len(given)):
         return own
-    root = unpack(fit.summaries.map("testing", _complete_root)[0])
+    root = unpack(fit.summaries.shared_root())
     q, triangle = np.linalg.qr(root @ basis.contrast(given)[0].T)
     return own - scipy.linalg.solve_triangular(triangle, q.T @ root @ basis.contrast(own)[0].T).T @ given
-
-
-def _complete_root(solution: Solution) -> np.ndarray:
-    return solution.gram_roots.table[0]
