@@ -35,7 +35,7 @@ class CheckedArray(BackendArray):
         self.strict = strict
         self.shape = array.shape
         self.dtype = np.dtype(object) if array.dtype.kind == "T" else array.dtype
-        self._object_shape = array.shards or array.chunks
+        self.object_shape = array.shards or array.chunks
         self._codecs = _plain_codecs(array)
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
@@ -60,14 +60,14 @@ class CheckedArray(BackendArray):
         cells = itertools.product(
             *(
                 range(part.start // size, (part.stop - 1) // size + 1)
-                for part, size in zip(box, self._object_shape, strict=True)
+                for part, size in zip(box, self.object_shape, strict=True)
             )
         )
         for cell, stored in self._fetch(cells):
-            origin = [index * size for index, size in zip(cell, self._object_shape, strict=True)]
+            origin = [index * size for index, size in zip(cell, self.object_shape, strict=True)]
             overlap = tuple(
                 slice(max(part.start, start), min(part.stop, start + size))
-                for part, start, size in zip(box, origin, self._object_shape, strict=True)
+                for part, start, size in zip(box, origin, self.object_shape, strict=True)
             )
             target = out[_relative(overlap, [part.start for part in box]) or ...]
             if stored is None:
@@ -96,7 +96,7 @@ class CheckedArray(BackendArray):
             keys = self.array.store.list_prefix(f"{self.array.path}/")
             return sum([key.rpartition("/")[2] not in metadata async for key in keys])
 
-        expected = math.prod(-(-n // size) for n, size in zip(self.shape, self._object_shape, strict=True))
+        expected = math.prod(-(-n // size) for n, size in zip(self.shape, self.object_shape, strict=True))
         return max(expected - sync(count()), 0)
 
     def _key(self, cell: tuple[int, ...]) -> str:
@@ -118,7 +118,7 @@ class CheckedArray(BackendArray):
         async def several(batch: list[tuple[int, ...]]) -> list[Any]:
             return await asyncio.gather(*(one(self._key(cell)) for cell in batch))
 
-        per_batch = min(max(_FETCH_BYTES // (math.prod(self._object_shape) * self.dtype.itemsize), 1), 32)
+        per_batch = min(max(_FETCH_BYTES // (math.prod(self.object_shape) * self.dtype.itemsize), 1), 32)
         while batch := list(itertools.islice(cells, per_batch)):
             yield from zip(batch, sync(several(batch)), strict=True)
 
@@ -133,8 +133,8 @@ class CheckedArray(BackendArray):
             data, checksum = data[:-4], int.from_bytes(data[-4:].tobytes(), "little")
             if google_crc32c.value(data) != checksum:
                 raise ValueError("its checksum does not match")
-        in_place = target.shape == self._object_shape and target.flags.c_contiguous
-        chunk = target if in_place else np.empty(self._object_shape, self.dtype)
+        in_place = target.shape == self.object_shape and target.flags.c_contiguous
+        chunk = target if in_place else np.empty(self.object_shape, self.dtype)
         raw = chunk.reshape(-1).view(np.uint8)
         compression = self._codecs[0] if self._codecs else None
         if compression == "blosc":
