@@ -21,7 +21,7 @@ CODECS = (BloscCodec(cname="lz4", clevel=5, shuffle="shuffle"), Crc32cCodec())
 _CHUNK_BYTES = 8 * 2**20
 
 
-def check_target(path: str | os.PathLike, overwrite: bool) -> Path:
+def check_target(path: str | os.PathLike, overwrite: bool, storage_options: dict | None = None) -> Path:
     """Refuse a place where a store can't or mustn't be written. Call it before the heavy work."""
     if "://" in os.fspath(path):
         raise DistGLMError(f"Stores can be written to local or mounted paths only, not to {path}.")
@@ -38,8 +38,13 @@ def check_target(path: str | os.PathLike, overwrite: bool) -> Path:
 
 
 @contextmanager
-def new_store(path: str | os.PathLike, kind: str, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a hidden sibling to fill. It gets a manifest and takes the place of `path` if nothing fails."""
+def new_store(
+    path: str | os.PathLike, kind: str, overwrite: bool = False, storage_options: dict | None = None
+) -> Iterator[Path]:
+    """Yield a hidden sibling to fill. It gets a manifest and takes the place of `path` if nothing fails.
+
+    For a URL it will be a zarr Store and not a Path, so scratch files must then go elsewhere.
+    """
     target = check_target(path, overwrite)
     staging = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -52,6 +57,25 @@ def new_store(path: str | os.PathLike, kind: str, overwrite: bool = False) -> It
         raise DistGLMError(f"Could not write {path}: {error}") from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+@contextmanager
+def amended_store(path: str | os.PathLike, storage_options: dict | None = None) -> Iterator[Path]:
+    """Yield a writable view of one of our stores. The changes appear all at once, if nothing fails.
+
+    For a URL it will be a zarr Store and not a Path. An array that grows must keep its old values.
+    """
+    target = check_target(path, True)
+    record = target / "_distglm" / "zarr.json"
+    if not record.is_file():
+        raise DistGLMError(f"{path} was not written by distglm, so distglm will not change it.")
+    version, kind = record.stat().st_ino, str(zarr.open_group(record.parent, mode="r").attrs["kind"])
+    with new_store(path, kind, overwrite=True) as staging:
+        (staging / "zarr.json").unlink()
+        shutil.copytree(target, staging, copy_function=os.link, dirs_exist_ok=True)
+        yield staging
+        if record.stat().st_ino != version:
+            raise DistGLMError(f"{path} was changed by another process meanwhile. Run this again.")
 
 
 def _swap_in(staging: Path, target: Path, overwrite: bool) -> None:
