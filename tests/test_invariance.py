@@ -7,7 +7,7 @@ import xarray as xr
 from zarr.storage import LocalStore
 
 import distglm as dg
-from distglm.engine.summaries import StoredPart
+from distglm.engine.summaries import ScratchPart
 from distglm.kernels.status import Status
 from tests.support import CountingStore, assert_same, cohort, small_blocks
 
@@ -121,7 +121,7 @@ def test_summaries_beyond_the_budget_live_in_zarr(tmp_path):
     expected = results(dg.fit(FORMULA, ds)).compute()
     with dask.config.set({"distglm.summary-memory": "1 KiB", "distglm.scratch": str(tmp_path / "scratch")}):
         fit = dg.fit(FORMULA, ds)
-        assert all(isinstance(part, StoredPart) for part in fit.summaries.parts)
+        assert all(isinstance(part, ScratchPart) for part in fit.summaries.parts)
         dg.save(fit, tmp_path / "fit.zarr")
         lazy = results(fit)
         del fit

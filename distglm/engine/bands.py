@@ -16,7 +16,7 @@ from dask.task_spec import TaskRef
 from distglm import settings
 from distglm.engine.graph import Graph
 from distglm.engine.plan import even_edges, slices
-from distglm.engine.scratch import Scratch, prepared, require_visible
+from distglm.engine.scratch import Scratch, new_file, require_visible
 from distglm.errors import DistGLMError
 
 _DTYPE = np.dtype(np.float32)
@@ -132,12 +132,9 @@ def _from_tiles(tiles: list[np.ndarray], nodes: tuple[np.ndarray, ...], kernel: 
 def _stage(
     block: np.ndarray, local: np.ndarray, bands: Sequence[slice], folder: Path, row: int, column: int
 ) -> None:
-    try:
-        with (prepared(folder) / f"{row}-{column}").open("wb") as file:
-            for band in bands:
-                file.write(_tile(block[band], local).data)
-    except OSError as error:
-        raise DistGLMError(f"Can't write to the scratch folder {folder.parent}: {error}") from error
+    with new_file(folder / f"{row}-{column}") as file:
+        for band in bands:
+            file.write(_tile(block[band], local).data)
 
 
 def _from_files(

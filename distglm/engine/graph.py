@@ -18,8 +18,10 @@ from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 from distglm import settings
+from distglm.settings import active_client
 
 _FAN_IN = 4
+_RETRIES = 2  # on a cluster, where a node may lose its storage for a moment
 _PROGRESS_STEPS = 100
 _PROGRESS_DELAY = 1.0  # seconds: short work shows nothing
 
@@ -113,25 +115,24 @@ class Graph:
         markers = [self.add("progress", _nothing, ref).key for ref in watched]
         with distributed.span(f"distglm: {self.phase}"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")  # the design, which is sent once
-            futures = client.get(self.tasks, keys + markers, sync=False)
+            futures = client.get(self.tasks, keys + markers, sync=False, retries=_RETRIES)
+        results, ticks = {}, set(markers)
         try:
-            for marker in distributed.as_completed(futures[len(keys) :]):
-                marker.result()
-                bar.update()
-            return client.gather(futures[: len(keys)])
+            # Taking results as they come frees the workers of them, and shows a failure at once.
+            for batch in distributed.as_completed(futures).batches():
+                for future, value in zip(batch, client.gather(batch), strict=True):
+                    results[future.key] = value
+                    future.release()
+                    if future.key in ticks:
+                        bar.update()
         finally:
             for future in futures:
                 future.release()
+        return [results[key] for key in keys]
 
 
 def _nothing(_: Any) -> None:
     return None
-
-
-def active_client() -> Any:
-    """The `distributed` client that Dask would use now, or None."""
-    owner = getattr(dask.base.get_scheduler(), "__self__", None)
-    return owner if hasattr(owner, "scheduler_info") else None
 
 
 def worker_threads() -> int:

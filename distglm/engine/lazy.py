@@ -11,7 +11,7 @@ import numpy as np
 from distglm import settings
 from distglm.engine.graph import Graph
 from distglm.engine.passes import Problem
-from distglm.engine.plan import Reader, Strip, make_plan, strips_of
+from distglm.engine.plan import Reader, make_plan, strips_of
 from distglm.engine.summaries import Summaries, select
 from distglm.kernels.absorption import Absorption
 from distglm.kernels.solution import Solution
@@ -46,7 +46,7 @@ def per_observation(
             if solution is None:
                 blocks[number, *position] = (np.full, shape, np.nan)
             else:
-                reader = plan.reader(graph, Strip(strip.box, strip.keep, strip.index[:0]), slab)
+                reader = plan.reader(graph, strip.unindexed(), slab)
                 blocks[number, *position] = (
                     _block,
                     reader,
@@ -74,7 +74,7 @@ def _block(
     with np.errstate(invalid="ignore"):
         parts = [kernel(rows, y[piece], solution, *args) for piece, rows in design.pieces(slab)]
     values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-    if reader.strip.keep is None:
+    if reader.strip.inside is None:
         return values.astype(float, copy=False).reshape(shape)
     out = np.full((len(y), reader.strip.width), np.nan)
     out[:, reader.strip.keep] = values

@@ -1,5 +1,6 @@
 """Least squares on either schedule."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +9,9 @@ import numpy as np
 from distglm import settings
 from distglm.engine.design_rows import HeldDesign
 from distglm.engine.graph import Graph
-from distglm.engine.passes import Problem, fit_panels, reduce_rows
+from distglm.engine.passes import Problem, fit_panels, moment_bytes, reduce_rows
 from distglm.engine.plan import Plan, Strip
+from distglm.engine.rechunk import in_panels
 from distglm.engine.scratch import Scratch
 from distglm.engine.summaries import Keeper, Part, Summaries
 from distglm.kernels import least_squares, moments, orthogonal
@@ -32,19 +34,27 @@ class _Unfinished:
 
 
 def fit_least_squares(problem: Problem) -> Summaries:
-    plan, design = problem.plan(), problem.design
+    design, effort = problem.design, effort_of(problem)
+    plan = problem.plan(effort)
     if not isinstance(design, HeldDesign):
         return fit_rows(problem, plan, np.inf)
-    if not plan.panels and problem.own is None:
-        try:
+    if sums_rows(problem, plan):
+        with suppress(_TooManyPatterns):
             return fit_rows(problem, plan, settings.block_bytes() / 2)
-        except _TooManyPatterns:
-            pass
-    effort = 1 if problem.own is None else 4
-    with problem.panels(effort) as plan:
-        return fit_panels(
-            "least squares", plan, design, effort, panel_kernel, design.basis.noise, problem.own
-        )[0]
+    with in_panels(plan) as panels:
+        arguments = design.basis.noise, problem.own
+        return fit_panels("least squares", panels, design, effort, panel_kernel, *arguments)[0]
+
+
+def effort_of(problem: Problem) -> float:
+    return 1 if problem.own is None else 4
+
+
+def sums_rows(problem: Problem, plan: Plan) -> bool:
+    """Whether least squares with a held design adds up split rows, instead of rechunking them."""
+    if plan.panels or problem.own is not None:
+        return False
+    return max(moment_bytes(problem.design, strip) for strip in plan.strips) <= 2 * settings.block_bytes()
 
 
 def panel_kernel(rows: Rows, y: np.ndarray, noise: float, own: Any) -> tuple[Solution, None]:

@@ -11,8 +11,7 @@ from dask.task_spec import Task
 from distglm.engine.graph import Graph
 from distglm.engine.passes import Problem, reduce_rows
 from distglm.engine.plan import Reader, even_edges, make_plan, slices
-from distglm.engine.rechunk import as_panels
-from distglm.engine.scratch import Scratch
+from distglm.engine.rechunk import in_panels
 from distglm.engine.source import Box, Source, Window
 from distglm.engine.summaries import Part, Summaries, select
 from distglm.kernels.status import Status
@@ -36,9 +35,8 @@ def map_panels(
 
     Each array has a row for every outcome of the grid. Masked ones get NaN, or 0 in integers.
     """
-    scratch, graph = Scratch(), Graph(phase)
-    try:
-        plan = as_panels(make_plan(source, mask, effort=2), scratch)
+    graph = Graph(phase)
+    with in_panels(make_plan(source, mask, effort=2)) as plan:
         shared, tasks, indices = graph.share("arguments", args), [], []
         for group in plan.panel_groups(_EFFORT):
             indices.append(np.concatenate([strip.index for strip in group]))
@@ -48,8 +46,6 @@ def map_panels(
                 graph.work(phase.replace(" ", "-"), _on_panels, readers, plan.slabs[0], parts, kernel, shared)
             )
         return _on_grid(source, zip(indices, graph.run(tasks), strict=True))
-    finally:
-        scratch.remove()
 
 
 def _on_panels(

@@ -1,8 +1,8 @@
 """The two schedules: a kernel on whole panels, or a reduction over split rows."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from operator import getitem
 from typing import Any
 
@@ -12,13 +12,16 @@ from dask.task_spec import TaskRef
 from distglm.engine.design_rows import DesignRows, HeldDesign, span
 from distglm.engine.graph import Graph
 from distglm.engine.plan import Plan, Reader, Strip, make_plan
-from distglm.engine.rechunk import as_panels
+from distglm.engine.rechunk import in_panels
+from distglm.engine.resumption import Slot, slots_of_pass
 from distglm.engine.scratch import Scratch
 from distglm.engine.source import Source
 from distglm.engine.summaries import Keeper, Part, Summaries
 from distglm.kernels.absorption import Absorption
 from distglm.kernels.solution import Solution
 from distglm.kernels.varying import Layers
+
+_TOTAL = "sum over outcomes"
 
 PanelKernel = Callable[..., tuple[Solution, np.ndarray | None]]
 """From (rows, y, *args) to a Solution, and perhaps an array to be summed over all outcomes."""
@@ -39,14 +42,9 @@ class Problem:
     def plan(self, effort: float = 1.0) -> Plan:
         return make_plan(self.source, self.mask, self.design.max_rows, effort)
 
-    @contextmanager
-    def panels(self, effort: float) -> Iterator[Plan]:
+    def panels(self, effort: float) -> AbstractContextManager[Plan]:
         """A plan of panels, rechunked through scratch space if need be. The design must be held."""
-        scratch = Scratch()
-        try:
-            yield as_panels(self.plan(effort), scratch)
-        finally:
-            scratch.remove()
+        return in_panels(self.plan(effort))
 
 
 def fit_panels(
@@ -56,28 +54,48 @@ def fit_panels(
     scratch, graph, name = Scratch(), Graph(phase), phase.replace(" ", "-")
     keeper = Keeper.of(scratch, plan.n_outcomes)
     shared = graph.share("design", design), graph.share("arguments", args)
-    results = []
+    results, slot = [], slots_of_pass()
     for group in plan.panel_groups(effort):
         readers = [plan.reader(graph, strip, plan.slabs[0]) for strip in group]
-        results.append(graph.work(name, _fit_panels, readers, keeper, kernel, *shared))
+        own = slot([strip.index for strip in group])
+        results.append(graph.work(name, _fit_group, readers, own, keeper, kernel, *shared))
     summed = graph.add("total", getitem, graph.reduce("sum-over-outcomes", _sum_of_seconds, results), 1)
     total, *parts = graph.run([summed, *(graph.add("summaries", getitem, result, 0) for result in results)])
     return Summaries.of(parts, scratch), total
 
 
-def _fit_panels(
-    readers: list[Reader], keeper: Keeper, kernel: PanelKernel, design: HeldDesign, args: tuple
+def _fit_group(
+    readers: list[Reader],
+    slot: Slot | None,
+    keeper: Keeper,
+    kernel: PanelKernel,
+    design: HeldDesign,
+    args: tuple,
 ) -> tuple[Part, Any]:
-    solutions, total = [], None
-    for reader in readers:
-        solution, extra = kernel(design.rows, reader.read(slice(0, design.rows.scale.size)), *args)
-        solutions.append(solution.with_values(index=reader.strip.index))
-        total = extra if total is None else total + extra
-    return keeper.keep(solutions), total
+    def fit() -> dict[str, np.ndarray]:
+        solutions, total = [], None
+        for reader in readers:
+            solution, extra = kernel(design.rows, reader.read(slice(0, design.rows.scale.size)), *args)
+            solutions.append(solution.with_values(index=reader.strip.index))
+            total = extra if total is None else total + extra
+        return Solution.concatenate(solutions).to_arrays() | ({} if total is None else {_TOTAL: total})
+
+    arrays = fit() if slot is None else slot.filled(fit)
+    total = arrays.pop(_TOTAL, None)
+    return keeper.keep([Solution.from_arrays(arrays)]), total
 
 
 def _sum_of_seconds(pairs: list[tuple]) -> tuple[None, Any]:
     return None, None if pairs[0][1] is None else sum(pair[1] for pair in pairs)
+
+
+def moment_bytes(design: DesignRows, strip: Strip) -> int:
+    """The size of a strip's sums, where its outcomes have no gaps."""
+    return 8 * strip.index.size * (design.basis.rank + 3)
+
+
+def row_groups(plan: Plan, design: DesignRows, strip: Strip) -> list[Sequence[slice]]:
+    return plan.slab_groups(strip, design.row_bytes, moment_bytes(design, strip))
 
 
 def reduce_rows(
@@ -91,7 +109,7 @@ def reduce_rows(
     *args: Any,
 ) -> TaskRef:
     """Merge `kernel(rows, y, *args)` over all the rows of a strip."""
-    shared, unindexed = graph.share("arguments", args), replace(strip, index=strip.index[:0])
+    shared, unindexed = graph.share("arguments", args), strip.unindexed()
     parts = [
         graph.work(
             name,
@@ -103,7 +121,7 @@ def reduce_rows(
             merge,
             shared,
         )
-        for slabs in plan.slab_groups(strip, design.row_bytes)
+        for slabs in row_groups(plan, design, strip)
     ]
     return graph.reduce(f"merge-{name}", merge, parts)
 

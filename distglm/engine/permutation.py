@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -13,15 +13,33 @@ from tqdm import tqdm
 
 from distglm import settings
 from distglm.engine.graph import Graph, worker_threads
-from distglm.engine.plan import MAX_TASKS, Plan, Reader, even_edges, slices, split
+from distglm.engine.plan import MAX_TASKS, Plan, Reader, Strip, even_edges, slices, split
 from distglm.kernels.map_statistics import MapStatistic
 from distglm.kernels.null_counts import NullCounts, over_outcomes, over_shuffles
 from distglm.kernels.shuffled_panel import Panel, ShuffleTest
 from distglm.kernels.shuffles import digests
 
-_BYTES_PER_VALUE = 24  # of a panel in a task: as read, as residuals, and their copies
+_GROUPS, _MAP_GROUPS, _MAP_BATCHES = 2048, 128, 256
+BYTES_PER_VALUE = 24  # of a panel in a task: as read, as residuals, and their copies
 _SHORTEST_TASK, _LONGEST_TASK = 0.02, 5.0  # seconds
 _FIRST_ROUND, _ROUND_SECONDS = 128, 60.0  # shuffles before the first checkpoint; time between later ones
+
+
+def panel_width(plan: Plan) -> int:
+    return max(settings.block_bytes() // (BYTES_PER_VALUE * plan.slabs[0].stop), 1)
+
+
+def task_groups(plan: Plan, mapwise: bool) -> list[Sequence[Strip]]:
+    """The strips of each task. Gathering maps takes a task for each pair of a group and a batch of shuffles."""
+    wanted = plan.n_outcomes / panel_width(plan)
+    return split(
+        plan.strips, min(wanted, _MAP_GROUPS if mapwise else _GROUPS) if plan.source.streams else wanted
+    )
+
+
+def round_of_maps(n_outcomes: int, itemsize: int, threads: int) -> int:
+    """The most shuffles whose maps can be held at once."""
+    return min(threads, _MAP_BATCHES) * max(settings.block_bytes() // (n_outcomes * itemsize), 1)
 
 
 class Shuffler:
@@ -29,8 +47,7 @@ class Shuffler:
 
     def __init__(self, plan: Plan, test: ShuffleTest, statistic: MapStatistic | None) -> None:
         self.plan, self.test, self.statistic = plan, test, statistic
-        self.width = max(settings.block_bytes() // (_BYTES_PER_VALUE * plan.slabs[0].stop), 1)
-        self.groups = split(plan.strips, plan.n_outcomes / self.width)
+        self.width, self.groups = panel_width(plan), task_groups(plan, statistic is not None)
         self.order = np.argsort(np.concatenate([strip.index for strip in plan.strips]))
         self.round_seconds = _ROUND_SECONDS
 
@@ -55,8 +72,7 @@ class Shuffler:
         """Extend the counts to `n_shuffles`, in rounds after each of which they are saved."""
         size, longest = _FIRST_ROUND if save else n_shuffles, n_shuffles
         if self.statistic is not None:
-            map_bytes = self.plan.n_outcomes * self.statistic.dtype.itemsize
-            longest = worker_threads() * max(settings.block_bytes() // map_bytes, 1)
+            longest = round_of_maps(self.plan.n_outcomes, self.statistic.dtype.itemsize, worker_threads())
         several = min(size, longest) < n_shuffles - counts.maxima.size
         hidden = not (several and settings.show_progress())
         with (
@@ -108,8 +124,9 @@ class Shuffler:
         graph, dtype = Graph("shuffling"), self.statistic.dtype
         test, statistic = graph.share("test", self.test), graph.share("neighbours", self.statistic)
         order = graph.share("order", None if (np.diff(self.order) == 1).all() else self.order)
-        batches = split(numbers, min(worker_threads(), len(numbers) * (self.plan.n_outcomes + 1000) / 1e6))
-        ranges = split(batches, worker_threads() / len(self.groups))
+        threads, worth = worker_threads(), len(numbers) * (self.plan.n_outcomes + 1000) / 1e6
+        batches = split(numbers, min(threads, _MAP_BATCHES, worth))
+        ranges = split(batches, threads / len(self.groups))
         parts = [
             [
                 graph.work(
@@ -137,13 +154,13 @@ def _merged(graph: Graph, parts: list[list[TaskRef]]) -> TaskRef:
     return graph.reduce("join-outcomes", over_outcomes, by_panel)
 
 
-def _read(readers: list[Reader], test: ShuffleTest, width: int) -> list[np.ndarray]:
+def _read(readers: list[Reader], test: ShuffleTest, width: int) -> Iterator[np.ndarray]:
     """As panels of at most about `width` outcomes, even where a stored chunk is wider."""
-    strips = [reader.read(slice(0, test.partition.rows.scale.size)) for reader in readers]
-    y = strips[0] if len(strips) == 1 else np.concatenate(strips, axis=1)
-    if y.dtype not in (np.dtype(np.float32), np.dtype(np.float64)):
-        y = y.astype(float)
-    return [y[:, part] for part in slices(even_edges(y.shape[1], width + width // 2))]
+    widest, rows = width + width // 2, slice(0, test.partition.rows.scale.size)
+    for run in split(readers, sum(reader.strip.index.size for reader in readers) / widest):
+        y = run[0].read(rows) if len(run) == 1 else np.concatenate([each.read(rows) for each in run], axis=1)
+        for part in slices(even_edges(y.shape[1], widest)):
+            yield y[:, part].astype(y.dtype if y.dtype.kind == "f" and y.itemsize > 2 else float, copy=False)
 
 
 def _narrowed(width: int, test: ShuffleTest) -> int:
@@ -154,9 +171,11 @@ def _narrowed(width: int, test: ShuffleTest) -> int:
 def _observe(
     readers: list[Reader], test: ShuffleTest, width: int, digest: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    panels = _read(readers, test, _narrowed(width, test))
-    hashes = [digests(y[test.partition.used]) if digest else np.empty(0, np.uint64) for y in panels]
-    return np.concatenate([Panel(test, y).observed() for y in panels]), np.concatenate(hashes)
+    observed, hashes = [], [np.empty(0, np.uint64)]
+    for y in _read(readers, test, _narrowed(width, test)):
+        observed.append(Panel(test, y).observed())
+        hashes += [digests(y[test.partition.used])] if digest else []
+    return np.concatenate(observed), np.concatenate(hashes)
 
 
 def _shuffle(

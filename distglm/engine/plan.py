@@ -10,10 +10,12 @@ import numpy as np
 from dask.task_spec import Task
 
 from distglm import settings
-from distglm.engine.graph import Graph, worker_threads
+from distglm.engine.graph import Graph
 from distglm.engine.source import Box, Edges, Source, Window
 
 MAX_TASKS = 16_000  # that read data, in one pass
+_TASK_BYTES = 8 * 2**20  # for least squares; less is not worth a task
+_READ_PER_SENT = 8
 _STRIP_BYTES = 4 * 2**20
 _STRIP_OUTCOMES = 256
 
@@ -22,15 +24,26 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Strip:
-    """A box of outcomes. `keep` picks those inside the mask (None: all); `index` is their place in the grid."""
+    """A box of outcomes. `index` is the place in the grid of those inside the mask.
+
+    `inside` marks them (None: all), as bits, since it passes through the scheduler with every task.
+    """
 
     box: Box
-    keep: np.ndarray | None
+    inside: np.ndarray | None
     index: np.ndarray
 
     @property
     def width(self) -> int:
         return math.prod(part.stop - part.start for part in self.box)
+
+    @property
+    def keep(self) -> np.ndarray | None:
+        return None if self.inside is None else np.flatnonzero(np.unpackbits(self.inside))
+
+    def unindexed(self) -> "Strip":
+        """For the many tasks that share a strip's rows between them."""
+        return Strip(self.box, self.inside, self.index[:0])
 
 
 @dataclass(frozen=True)
@@ -45,10 +58,10 @@ class Reader:
         box = (rows, *self.strip.box)
         values = self.window.read(box)
         values = values.reshape(len(values), self.strip.width, *values.shape[len(box) :])
-        if self.strip.keep is None:
+        if (keep := self.strip.keep) is None:
             return values
         by_outcome = values.ndim == 2 and values.flags.f_contiguous
-        return values.T[self.strip.keep].T if by_outcome else values.take(self.strip.keep, axis=1)
+        return values.T[keep].T if by_outcome else values.take(keep, axis=1)
 
 
 @dataclass(frozen=True)
@@ -72,25 +85,23 @@ class Plan:
         return Task(None, Reader, self.source.window(graph, (rows, *strip.box)), strip)
 
     def panel_groups(self, effort: float = 1.0) -> list[Sequence[Strip]]:
-        """Strips for each task: enough tasks to keep every thread busy, but none trivial.
+        """Strips for each task: more tasks and longer ones as the work grows.
 
-        `effort` is the work per byte, relative to least squares.
+        `effort` is the work per byte, relative to least squares. The workers have no say in any grouping,
+        since it decides the order of the sums.
         """
         total = self.slabs[0].stop * sum(strip.width for strip in self.strips) * self.source.itemsize
-        wanted = max(
-            min(16 * worker_threads(), total * effort / 2**23),
-            total * max(effort / 8, 1) / settings.block_bytes(),
-        )
+        shortest = total * effort / _TASK_BYTES
+        wanted = max(min(shortest, 4 * shortest**0.5), total * max(effort / 8, 1) / settings.block_bytes())
         return split(self.strips, min(wanted, MAX_TASKS) if self.source.streams else wanted)
 
-    def slab_groups(self, strip: Strip, row_bytes: int) -> list[Sequence[slice]]:
-        """Slabs for each task. It does not depend on the workers, since it decides the order of the sums."""
-        wanted = (
-            self.slabs[-1].stop
-            * (strip.width * self.source.itemsize + row_bytes)
-            / (settings.block_bytes() / 2)
-        )
-        return split(self.slabs, min(wanted, MAX_TASKS / len(self.strips)) if self.source.streams else wanted)
+    def slab_groups(self, strip: Strip, row_bytes: int, result_bytes: int) -> list[Sequence[slice]]:
+        """Slabs for each task, which reads several times what it must send on: `result_bytes`."""
+        total = self.slabs[-1].stop * (strip.width * self.source.itemsize + row_bytes)
+        wanted = total / (settings.block_bytes() / 2)
+        if self.source.streams:
+            wanted = min(wanted, MAX_TASKS / len(self.strips), total / max(_READ_PER_SENT * result_bytes, 1))
+        return split(self.slabs, wanted)
 
 
 def split(items: Sequence[Item], n_groups: float) -> list[Sequence[Item]]:
@@ -125,7 +136,7 @@ def strips_of(edges: Sequence[Edges], mask: np.ndarray | None, skip_empty: bool 
         if inside is None or inside.all():
             yield Strip(box, None, index)
         elif inside.any() or not skip_empty:
-            yield Strip(box, np.flatnonzero(inside), index[inside])
+            yield Strip(box, np.packbits(inside), index[inside])
 
 
 def slices(edges: Edges) -> list[slice]:

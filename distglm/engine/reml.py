@@ -19,8 +19,8 @@ def held_rows(problem: Problem) -> Rows:
     return problem.design.rows
 
 
-def fit_reml(problem: Problem, model: Groups | Effects) -> Summaries:
-    design, effort = problem.design, 16 if isinstance(model, Groups) else 256
+def fit_reml(problem: Problem, model: Groups | Effects, effort: float) -> Summaries:
+    design = problem.design
     assert isinstance(design, HeldDesign)
     with problem.panels(effort) as plan:
         return fit_panels("REML fit", plan, design, effort, _panel_kernel, design.basis.noise, model)[0]

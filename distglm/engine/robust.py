@@ -21,7 +21,7 @@ from distglm.kernels.robust_rows import Reweighting
 from distglm.kernels.selection import Query, Tally
 from distglm.kernels.solution import Solution
 
-_EFFORT = 32
+EFFORT = 32
 _OUTCOMES_AT_ONCE = 4096  # whose state the client holds between passes over split rows
 
 
@@ -30,9 +30,9 @@ def fit_robust(problem: Problem, settings: Robust) -> tuple[Summaries, np.ndarra
     design = problem.design
     if not isinstance(design, HeldDesign):
         return _fit_rows(problem, settings), None
-    with problem.panels(_EFFORT) as plan:
+    with problem.panels(EFFORT) as plan:
         summaries, sums = fit_panels(
-            "robust fit", plan, design, _EFFORT, robust.fit_panel, design.basis.noise, settings
+            "robust fit", plan, design, EFFORT, robust.fit_panel, design.basis.noise, settings
         )
     with np.errstate(invalid="ignore"):
         return summaries, sums[0] / sums[1]

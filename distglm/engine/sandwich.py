@@ -14,15 +14,15 @@ from distglm.kernels.basis import Rows
 from distglm.kernels.sandwich import Meat, Sandwich
 from distglm.kernels.solution import Solution
 
-_EFFORT = 8
+EFFORT = 8
 
 
 def fit_sandwich(problem: Problem, sandwich: Sandwich) -> Summaries:
     design = problem.design
     if isinstance(design, HeldDesign):
-        with problem.panels(_EFFORT) as plan:
+        with problem.panels(EFFORT) as plan:
             arguments = (design.basis.noise, problem.own, sandwich)
-            return fit_panels("sandwich fit", plan, design, _EFFORT, _panel_kernel, *arguments)[0]
+            return fit_panels("sandwich fit", plan, design, EFFORT, _panel_kernel, *arguments)[0]
     plan, scratch, graph = problem.plan(), Scratch(), Graph("sandwich errors")
     keeper, start, parts = Keeper.of(scratch, plan.n_outcomes), fit_rows(problem, plan, np.inf), []
     for strip in plan.strips:

@@ -3,7 +3,10 @@
 import shutil
 import uuid
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 from distglm import settings
 from distglm.errors import DistGLMError
@@ -30,6 +33,20 @@ def prepared(folder: Path) -> Path:
             f"Can't make scratch space ({error}). Set distglm.scratch to a writable folder."
         ) from error
     return folder
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[BinaryIO]:
+    """Write a scratch file, from inside a task. It appears whole, since a task may run twice at once."""
+    partial = prepared(path.parent) / f"{path.name}.{uuid.uuid4().hex[:8]}"
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    except OSError as error:
+        raise DistGLMError(f"Can't write to the scratch folder {path.parent.parent}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def require_visible(path: Path) -> None:

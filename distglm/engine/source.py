@@ -11,7 +11,8 @@ import numpy as np
 from dask.blockwise import Blockwise
 from dask.task_spec import List, Task, TaskRef
 
-from distglm.engine.graph import Graph, active_client
+from distglm.engine.graph import Graph
+from distglm.settings import active_client
 
 Box = tuple[slice, ...]
 Edges = tuple[int, ...]

@@ -1,10 +1,11 @@
-"""A fit's per-outcome summaries: in memory within a budget, and in Zarr beyond it."""
+"""A fit's per-outcome summaries: in memory within a budget, and in scratch files beyond it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import dask.system
 import numpy as np
@@ -12,13 +13,13 @@ import numpy as np
 from distglm import settings
 from distglm.engine.graph import Graph, one_blas_thread
 from distglm.engine.plan import even_edges, slices
-from distglm.engine.scratch import Scratch, prepared, require_visible
+from distglm.engine.scratch import Scratch, new_file, require_visible
 from distglm.kernels.solution import Solution
 from distglm.storage.reading import OpenStore
 from distglm.storage.writing import write_arrays
 
 _PIECE_OUTCOMES = 2**14
-_PART_BYTES = 2**26
+_PIECE_BYTES, _PART_BYTES = 2**22, 2**26
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,23 @@ class StoredPart:
         return Solution.from_arrays(store.read_arrays(self.group))
 
 
-Part = Solution | StoredPart
+@dataclass(frozen=True)
+class ScratchPart:
+    """A Solution in one or more scratch files, with the range of its outcomes' indices."""
+
+    paths: tuple[Path, ...]
+    first: int
+    last: int
+    nbytes: int
+
+    def load(self) -> Solution:
+        for path in self.paths:
+            require_visible(path)
+        return Solution.concatenate([Solution.from_arrays(dict(np.load(path))) for path in self.paths])
+
+
+Part = Solution | StoredPart | ScratchPart
+Sized = TypeVar("Sized", Solution, ScratchPart)
 
 
 def loaded(part: Part) -> Solution:
@@ -66,7 +83,10 @@ class Keeper:
         solution = Solution.concatenate(solutions)
         if solution.nbytes <= self.bytes_per_outcome * len(solution):
             return solution
-        return store_part(solution, prepared(self.folder) / f"summaries-{solution['index'][0]}.zarr", "part")
+        index = solution["index"]
+        with new_file(path := self.folder / f"summaries-{index[0]}.npz") as file:
+            np.savez(file, allow_pickle=False, **solution.to_arrays())
+        return ScratchPart((path,), int(index.min()), int(index.max()), solution.nbytes)
 
 
 @dataclass(frozen=True)
@@ -79,10 +99,10 @@ class Summaries:
     @classmethod
     def of(cls, parts: Sequence[Part], scratch: Scratch | None = None) -> "Summaries":
         held = [part for part in parts if isinstance(part, Solution)]
-        stored = [part for part in parts if isinstance(part, StoredPart)]
+        stored = [part for part in parts if not isinstance(part, Solution)]
         for part in stored:
-            if isinstance(part.store, Path):
-                require_visible(part.store)
+            if isinstance(part, ScratchPart):
+                require_visible(part.paths[0])
         # Small summaries are quicker to handle as one. Joining large ones would only double their memory.
         if len(held) > 1 and sum(part.nbytes for part in held) <= _PART_BYTES:
             held = [Solution.concatenate(held)]
@@ -91,18 +111,17 @@ class Summaries:
     def map(self, phase: str, function: Callable[..., Any], *args: Any) -> list[Any]:
         """`function(solution, *args)` for pieces of the summaries, each computed where the piece lives."""
         held = [
-            (part, piece)
-            for part in self.parts
-            if isinstance(part, Solution)
-            for piece in slices(even_edges(len(part), _PIECE_OUTCOMES))
+            (run, piece)
+            for run in _runs(self._held, _PIECE_BYTES)
+            for piece in (slices(even_edges(len(run[0]), _PIECE_OUTCOMES)) if len(run) == 1 else [None])
         ]
         with one_blas_thread():
             if len(held) == 1:
-                results = [function(held[0][0], *args)]
+                results = [function(_piece(*held[0]), *args)]
             else:
                 with ThreadPoolExecutor(dask.system.CPU_COUNT) as pool:
                     results = list(pool.map(lambda item: function(_piece(*item), *args), held))
-        if stored := [part for part in self.parts if isinstance(part, StoredPart)]:
+        if stored := self._elsewhere(_PIECE_BYTES):
             graph = Graph(phase)
             shared = graph.share("arguments", args)
             results += graph.run(
@@ -131,23 +150,60 @@ class Summaries:
     def covering(self, index: np.ndarray) -> list[Part]:
         """Little more than it takes to `select` these outcomes."""
         out: list[Part] = []
+        firsts, lasts = self._ranges
         low, high = index.min(initial=np.iinfo(int).max), index.max(initial=-1)
-        for part in self.parts:
-            if isinstance(part, StoredPart):
-                out += [part] if part.first <= high and part.last >= low else []
-            elif part["index"][0] <= high and part["index"][-1] >= low:
+        for number in np.flatnonzero((firsts <= high) & (lasts >= low)):
+            if isinstance(part := self.parts[number], Solution):
                 position = np.minimum(np.searchsorted(part["index"], index), len(part) - 1)
-                out.append(part.take(position[part["index"][position] == index]))
+                part = part.take(position[part["index"][position] == index])
+            out.append(part)
         return out
 
     def pieces(self) -> Iterator[Part]:
-        """Parts small enough to store and to load in a task."""
-        for part in self.parts:
-            if isinstance(part, StoredPart):
-                yield part
-            else:
-                step = max(len(part) * _PART_BYTES // part.nbytes, 1)
-                yield from (_piece(part, piece) for piece in slices(even_edges(len(part), step)))
+        """Parts small enough to store and to load in a task, and no more of them than that takes."""
+        for run in _runs(self._held, _PART_BYTES):
+            whole = Solution.concatenate(run).in_order()
+            step = max(len(whole) * _PART_BYTES // whole.nbytes, 1)
+            yield from (_piece([whole], piece) for piece in slices(even_edges(len(whole), step)))
+        yield from self._elsewhere(_PART_BYTES)
+
+    @property
+    def _held(self) -> list[Solution]:
+        return [part for part in self.parts if isinstance(part, Solution)]
+
+    def _elsewhere(self, limit: int) -> list[Part]:
+        """The parts that are not in memory, with small files joined."""
+        joined = [
+            ScratchPart(
+                tuple(path for part in run for path in part.paths),
+                min(part.first for part in run),
+                max(part.last for part in run),
+                sum(part.nbytes for part in run),
+            )
+            for run in _runs([part for part in self.parts if isinstance(part, ScratchPart)], limit)
+        ]
+        return [*(part for part in self.parts if isinstance(part, StoredPart)), *joined]
+
+    @cached_property
+    def _ranges(self) -> np.ndarray:
+        return np.transpose(
+            [
+                part["index"][[0, -1]] if isinstance(part, Solution) else (part.first, part.last)
+                for part in self.parts
+            ]
+        )
+
+
+def _runs(parts: Sequence[Sized], limit: int) -> list[list[Sized]]:
+    """Neighbours of at most `limit` bytes together, or else one part."""
+    runs: list[list[Sized]] = []
+    total = limit + 1
+    for part in parts:
+        if (total := total + (size := part.nbytes)) > limit:
+            runs.append([])
+            total = size
+        runs[-1].append(part)
+    return runs
 
 
 def select(parts: Sequence[Part], index: np.ndarray) -> Solution:
@@ -158,12 +214,13 @@ def select(parts: Sequence[Part], index: np.ndarray) -> Solution:
     ).in_order()
 
 
-def _piece(solution: Solution, which: slice) -> Solution:
-    return solution if which.stop - which.start == len(solution) else solution.take(which)
+def _piece(run: Sequence[Solution], which: slice | None) -> Solution:
+    whole = Solution.concatenate(run)
+    return whole if which is None or which.stop - which.start == len(whole) else whole.take(which)
 
 
-def _apply(function: Callable[..., Any], part: StoredPart, args: tuple) -> Any:
-    return function(part.load(), *args)
+def _apply(function: Callable[..., Any], part: Part, args: tuple) -> Any:
+    return function(loaded(part), *args)
 
 
 def _with_index(solution: Solution, function: Callable[..., Any], *args: Any) -> tuple[np.ndarray, Any]:

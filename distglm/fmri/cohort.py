@@ -16,7 +16,7 @@ import xarray as xr
 from tqdm import tqdm
 
 from distglm import settings
-from distglm.engine.graph import active_client, one_blas_thread, worker_threads
+from distglm.engine.graph import one_blas_thread, worker_threads
 from distglm.errors import DistGLMError, DistGLMWarning, listing
 from distglm.fmri.runs import Run, open_runs
 from distglm.fmri.subject import Recipe
@@ -26,6 +26,7 @@ from distglm.formats.tables import Reading
 from distglm.formats.transposing import Piece, create_outcome, fill, scratch_in
 from distglm.geometry import Masked, Surface, geometry_of, with_geometry
 from distglm.model.fitting import fit
+from distglm.settings import active_client
 from distglm.storage import reading
 from distglm.storage.writing import new_store, write_dataset
 

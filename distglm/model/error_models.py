@@ -38,6 +38,12 @@ class ErrorModel(ABC):
     """Subclasses are frozen dataclasses. The design is always held whole for them."""
 
     takes_weights: ClassVar[bool] = False
+    pooled = False  # whether all outcomes share parameters, which takes a pass for each iteration
+
+    @property
+    def effort(self) -> float:
+        """The work per byte, relative to least squares; it sizes the tasks."""
+        return 8
 
     @property
     @abstractmethod

@@ -8,10 +8,11 @@ from distglm import settings
 from distglm.engine.design_rows import HeldDesign
 from distglm.engine.outcome_maps import map_panels, map_split_rows
 from distglm.engine.passes import Problem
-from distglm.engine.summaries import StoredPart, Summaries
+from distglm.engine.summaries import Summaries
 from distglm.kernels import influence as measures
 from distglm.kernels import residual_checks
 from distglm.kernels.normality import Redundancy
+from distglm.kernels.solution import Solution
 
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
@@ -80,7 +81,7 @@ def diagnostics(fit: "Fit") -> xr.Dataset:
 def _cheaper_in_place(problem: Problem, summaries: Summaries) -> bool:
     """Whether split rows are better left so than rechunked: a task may need a matrix for each outcome."""
     plan = problem.plan()
-    if plan.panels or any(isinstance(part, StoredPart) for part in summaries.parts):
+    if plan.panels or not all(isinstance(part, Solution) for part in summaries.parts):
         return False
     widest = max(strip.index.size for strip in plan.strips)
     return widest * 4 * (problem.design.basis.rank + 2) ** 2 <= settings.block_bytes()

@@ -15,7 +15,7 @@ from distglm.kernels.serial_fit import Series, fit_serial
 from distglm.kernels.stencil_newton import Minimum
 from distglm.kernels.structure import Structure
 from distglm.model.covariance import components, layout
-from distglm.model.covariance.shared import EFFORT, SharedShape, variances
+from distglm.model.covariance.shared import SharedShape, variances
 
 if TYPE_CHECKING:
     from distglm.model.data import ModelData
@@ -116,7 +116,7 @@ class Covariance(SharedShape):
         shape = Structure.of(used, [self._matrix(data, used)]).at(np.ones(1), with_slopes=False)
         if shape is None:
             raise DistGLMError("The covariance is not positive definite.")
-        with problem.panels(EFFORT) as plan:
+        with problem.panels(self.effort) as plan:
             return self._fit(plan, held, shape, np.empty((0, 0))), {}
 
     def _autoregressive(self, data: "ModelData", problem: Problem, used: np.ndarray, rho: float) -> Summaries:
@@ -124,8 +124,8 @@ class Covariance(SharedShape):
         held, timeline = layout.held(problem), layout.timeline(data, used, self.by, self.time)[0]
         series = Series.of(timeline, 1, held.rows, held.basis.noise)
         known = Minimum(np.arctanh([[rho]]), np.zeros((1, 1, 1)), np.ones(1, bool))
-        with problem.panels(EFFORT) as plan:
-            return fit_panels("serial fit", plan, held, EFFORT, fit_serial, series, known)[0]
+        with problem.panels(self.effort) as plan:
+            return fit_panels("serial fit", plan, held, self.effort, fit_serial, series, known)[0]
 
     def parameters(self, fit: "Fit") -> xr.Dataset:
         return fit.specification.grid.dataset(fit.gather("variances", variances))

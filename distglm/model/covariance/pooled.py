@@ -16,7 +16,7 @@ from distglm.errors import DistGLMError, unknown
 from distglm.kernels.generalised import Score, pooled_score
 from distglm.kernels.structure import Shape, Structure
 from distglm.model.covariance import components, layout
-from distglm.model.covariance.shared import EFFORT, SharedShape, variances
+from distglm.model.covariance.shared import SharedShape, variances
 
 if TYPE_CHECKING:
     from distglm.model.data import ModelData
@@ -69,6 +69,7 @@ class ReML(SharedShape):
     time: str | None = None
     structure: str | None = None
     whiten: bool = True
+    pooled = True
 
     def __post_init__(self) -> None:
         layout.check_names("ReML", groups=self.groups, by=self.by, time=self.time)
@@ -144,8 +145,10 @@ class ReML(SharedShape):
         groups, labels = layout.levels(data, self.groups, used) if self.groups else (None, [])
         _check_size(len(ready) + len(own) + len(labels))
         structure = Structure.of(used, [*ready.values(), *own.values()], groups)
-        with problem.panels(EFFORT) as plan:
-            score = partial(sum_over_panels, "pooling", plan, held, EFFORT, pooled_score, held.basis.noise)
+        with problem.panels(self.effort) as plan:
+            score = partial(
+                sum_over_panels, "pooling", plan, held, self.effort, pooled_score, held.basis.noise
+            )
             found, shape, last, passes = _maximise(structure, score)
             summaries = self._fit(plan, held, shape, _spread(last, shape, _UNBOUNDED))
         weights, logs = np.split(found, [len(structure.components)])

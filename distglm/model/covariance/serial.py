@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from distglm.model.design import Design
     from distglm.model.fitted import Fit
 
-_EFFORT = 8
-
 
 @dataclass(frozen=True)
 class AR(ErrorModel):
@@ -85,9 +83,9 @@ class AR(ErrorModel):
             )
         with one_blas_thread():
             series = Series.of(timeline, self.p, held.rows, held.basis.noise)
-        with problem.panels(_EFFORT) as plan:
-            pooled = _pooled(plan, held, series) if self.pooled else None
-            summaries = fit_panels("serial fit", plan, held, _EFFORT, fit_serial, series, pooled)[0]
+        with problem.panels(self.effort) as plan:
+            pooled = _pooled(plan, held, series, self.effort) if self.pooled else None
+            summaries = fit_panels("serial fit", plan, held, self.effort, fit_serial, series, pooled)[0]
         extras = {"time_step": xr.DataArray([step], dims="one")}
         if series.terms:
             extras["lag_terms"] = xr.DataArray(series.terms.grams, dims=("lag_term", "packed"))
@@ -117,9 +115,9 @@ class AR(ErrorModel):
         )
 
 
-def _pooled(plan: Plan, design: HeldDesign, series: Series) -> Minimum:
+def _pooled(plan: Plan, design: HeldDesign, series: Series, effort: float) -> Minimum:
     def deviance(points: np.ndarray, _: np.ndarray) -> np.ndarray:
-        total = sum_over_panels("pooling", plan, design, _EFFORT, pooled_deviance, series, points[0])
+        total = sum_over_panels("pooling", plan, design, effort, pooled_deviance, series, points[0])
         if not total[0]:
             raise DistGLMError("No outcome has residuals from which to estimate the autocorrelation.")
         return total[None, 1:]

@@ -20,8 +20,6 @@ from distglm.model.error_models import ErrorModel
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
 
-EFFORT = 8
-
 
 class SharedShape(ErrorModel):
     whiten: bool
@@ -35,7 +33,7 @@ class SharedShape(ErrorModel):
 
     def _fit(self, plan: Plan, design: HeldDesign, shape: Shape, spread: np.ndarray) -> Summaries:
         arguments = design.basis.noise, shape, spread, self.whiten
-        return fit_panels("generalised fit", plan, design, EFFORT, fit_generalised, *arguments)[0]
+        return fit_panels("generalised fit", plan, design, self.effort, fit_generalised, *arguments)[0]
 
 
 def variances(solution: Solution) -> dict[str, np.ndarray]:

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from distglm.model.design import Design
     from distglm.model.fitted import Fit
 
-_EFFORT = 16
-
 
 @dataclass(frozen=True)
 class Variances(ErrorModel):
@@ -68,9 +66,9 @@ class Variances(ErrorModel):
     ) -> tuple[Summaries, dict[str, xr.DataArray]]:
         held = problem.design
         assert isinstance(held, HeldDesign)
-        with problem.panels(_EFFORT) as plan:
+        with problem.panels(self.effort) as plan:
             arguments = (known_variances.fit_panel, held.basis.noise, self.between)
-            return fit_panels("group model", plan, held, _EFFORT, *arguments)[0], {}
+            return fit_panels("group model", plan, held, self.effort, *arguments)[0], {}
 
     def null(self, fit: "Fit", contrast: Contrast) -> Callable[[Solution], Null]:
         return (

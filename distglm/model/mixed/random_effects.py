@@ -51,6 +51,11 @@ class RandomEffects(ErrorModel):
         return "a linear mixed model (REML)"
 
     @property
+    def effort(self) -> float:
+        first, *others = self._expanded
+        return 256 if others or first.effects.variables else 16
+
+    @property
     def variables(self) -> tuple[str, ...]:
         return tuple(
             dict.fromkeys(name for term in self._expanded for name in (*term.effects.variables, *term.by))
@@ -79,7 +84,7 @@ class RandomEffects(ErrorModel):
             raise _unidentified(structure, culprit)
         one_intercept = structure.names == ["Intercept"]
         summaries = fit_reml(
-            problem, Groups(effects.codes[0], effects.order, True) if one_intercept else effects
+            problem, Groups(effects.codes[0], effects.order, True) if one_intercept else effects, self.effort
         )
         attrs = {"groups": structure.groups, "names": structure.names, "free": effects.free.ravel().tolist()}
         transform = xr.DataArray(structure.transform, dims=("random_effect", "standardised"), attrs=attrs)

@@ -85,7 +85,7 @@ class Welch(ErrorModel):
         sizes = xr.DataArray(
             np.bincount(codes[used]), dims="welch_group", attrs={"levels": list(map(str, ordered))}
         )
-        return fit_reml(problem, Groups(codes, order, False)), {"group_sizes": sizes}
+        return fit_reml(problem, Groups(codes, order, False), self.effort), {"group_sizes": sizes}
 
     def null(self, fit: "Fit", contrast: Contrast) -> Callable[[Solution], Null]:
         return partial(welch_james, contrast=contrast)

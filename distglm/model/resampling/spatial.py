@@ -15,7 +15,7 @@ from distglm.model.fields.adjacency import neighbours_of
 from distglm.model.grid import Grid
 
 _NEIGHBOURS = ("connectivity", "adjacency", "wrap", "extent")
-_OPTIONS = {
+STATISTICS = {  # each with the options that it takes
     "stat": (),
     "cluster_size": ("cluster_threshold", *_NEIGHBOURS),
     "cluster_mass": ("cluster_threshold", "mass", *_NEIGHBOURS),
@@ -38,11 +38,13 @@ class Spatial:
     extent: str | None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.statistic, str) or self.statistic not in _OPTIONS:
-            raise unknown("statistic", self.statistic, _OPTIONS)
+        if not isinstance(self.statistic, str) or self.statistic not in STATISTICS:
+            raise unknown("statistic", self.statistic, STATISTICS)
         for field in fields(self)[1:]:
-            if getattr(self, field.name) is not None and field.name not in _OPTIONS[self.statistic]:
-                users = " or ".join(repr(name) for name, options in _OPTIONS.items() if field.name in options)
+            if getattr(self, field.name) is not None and field.name not in STATISTICS[self.statistic]:
+                users = " or ".join(
+                    repr(name) for name, options in STATISTICS.items() if field.name in options
+                )
                 raise DistGLMError(
                     f"{field.name} applies to the statistic {users}, not to {self.statistic!r}."
                 )
