@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from distglm.model.levels.variances import Variances
     from distglm.model.mixed.welch import Welch
     from distglm.model.persistence import load, save
+    from distglm.model.planning import plan
     from distglm.reporting import plot
     from distglm.reporting.page import report
     from distglm.simulation import simulate_cohort
@@ -51,6 +52,7 @@ _HOMES = {
     "join": "formats.joining",
     "load": "model.persistence",
     "open": "storage.reading",
+    "plan": "model.planning",
     "rank_test": "model.analyses.ranks",
     "read_table": "formats.tables",
     "regions": "formats.averaging",
@@ -80,6 +82,7 @@ __all__ = [
     "join",
     "load",
     "open",
+    "plan",
     "plot",
     "rank_test",
     "read_table",

@@ -1,0 +1,121 @@
+"""What a pass over the outcome will cost, from its plan alone. Sizes are of decoded data."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from distglm import settings
+from distglm.engine import permutation
+from distglm.engine.design_rows import DesignRows, HeldDesign
+from distglm.engine.passes import moment_bytes, row_groups
+from distglm.engine.plan import Plan
+from distglm.engine.rechunk import Rechunking, Staged
+
+_FETCH_BYTES = 16 * 2**20  # of small chunks at a time
+_VALUES_PER_OUTCOME = 10  # in a Solution, besides the coefficients
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One reading of the outcome.
+
+    Attributes
+    ----------
+    tasks
+        Those that read. About as many small ones merge their results.
+    task_bytes, shared_bytes
+        The peak memory of each running task, and what a worker holds once.
+    repeats
+        When it happens more than once, in words.
+    """
+
+    name: str
+    schedule: str
+    tasks: int
+    bytes_read: int
+    task_bytes: int
+    shared_bytes: int = 0
+    bytes_written: int = 0
+    repeats: str = ""
+
+
+def summary_bytes(design: DesignRows, n_outcomes: int, own_roots: bool) -> int:
+    rank = design.basis.rank
+    return n_outcomes * (8 * (rank + _VALUES_PER_OUTCOME) + own_roots * 4 * rank * (rank + 1))
+
+
+def chunk_shape(plan: Plan) -> tuple[int, ...] | None:
+    """Of the largest stored chunk, observations first."""
+    edges = plan.source.edges
+    return None if edges is None else tuple(int(np.diff(along).max()) for along in edges)
+
+
+def panels_after(plan: Plan) -> tuple[list[Pass], Plan]:
+    """The rechunking that it takes to get panels, if any, and their plan."""
+    if plan.panels:
+        return [], plan
+    rechunking = Rechunking.of(plan)
+    written = plan.slabs[-1].stop * plan.n_outcomes * plan.source.itemsize
+    tasks = len(plan.strips) * len(rechunking.bands)
+    step = Pass("rechunk", "rows", tasks, _bytes_read(plan), _reading(plan), bytes_written=written)
+    return [step], rechunking.result(plan, Path())
+
+
+def on_panels(name: str, plan: Plan, design: DesignRows, effort: float, own_roots: bool) -> Pass:
+    groups = plan.panel_groups(effort)
+    most = max(sum(strip.index.size for strip in group) for group in groups)
+    # Summaries are joined, and then sent.
+    memory = _reading(plan) + 3 * summary_bytes(design, most, own_roots)
+    return Pass(name, "panels", len(groups), _bytes_read(plan), memory, _design_bytes(design))
+
+
+def on_rows(name: str, plan: Plan, design: DesignRows) -> Pass:
+    tasks = sum(len(row_groups(plan, design, strip)) for strip in plan.strips)
+    sums = max(moment_bytes(design, strip) for strip in plan.strips)
+    predictors = 0 if isinstance(design, HeldDesign) else 8 * len(design.table.columns)
+    read = _bytes_read(plan) + len(plan.strips) * plan.slabs[-1].stop * predictors
+    memory = _reading(plan) + _height(plan) * predictors + 5 * sums
+    return Pass(name, "rows", tasks, read, memory, _design_bytes(design))
+
+
+def shuffling(plan: Plan, design: DesignRows, n_shuffles: int, mapwise: bool, threads: int) -> list[Pass]:
+    """With `threads` in the whole cluster."""
+    groups, n_obs = permutation.task_groups(plan, mapwise), plan.slabs[0].stop
+    panel = min(permutation.panel_width(plan), plan.n_outcomes) * n_obs * permutation.BYTES_PER_VALUE
+    memory, rounds = _reading(plan) + panel, 1
+    if mapwise:
+        longest = permutation.round_of_maps(plan.n_outcomes, 4, threads)
+        rounds = math.ceil(n_shuffles / longest)
+        memory += 2 * min(4 * plan.n_outcomes * n_shuffles // threads, settings.block_bytes())
+    cost = len(groups), _bytes_read(plan), memory, 3 * _design_bytes(design)
+    repeats = f"{rounds} times" if rounds > 1 else "again for each share of the shuffles"
+    return [
+        Pass("observe", "panels", *cost),
+        Pass(f"{n_shuffles} shuffles", "panels", *cost, repeats=repeats),
+    ]
+
+
+def _bytes_read(plan: Plan) -> int:
+    return plan.slabs[-1].stop * sum(strip.width for strip in plan.strips) * plan.source.itemsize
+
+
+def _height(plan: Plan) -> int:
+    return max(slab.stop - slab.start for slab in plan.slabs)
+
+
+def _reading(plan: Plan) -> int:
+    """A block, and either its chunks on their way in or the copy that the mask picks."""
+    rows = _height(plan) * plan.source.itemsize
+    block = rows * max(strip.width for strip in plan.strips)
+    picked = rows * max(strip.index.size * (strip.inside is not None) for strip in plan.strips)
+    if (chunks := chunk_shape(plan)) is None or isinstance(plan.source.data, Staged):
+        return block + picked
+    chunk = math.prod(chunks) * plan.source.itemsize
+    return block + max(picked, min(max(chunk, _FETCH_BYTES), block) + chunk * (chunk < block))
+
+
+def _design_bytes(design: DesignRows) -> int:
+    """As it arrives, and as kernels lay it out."""
+    return 3 * design.rows.z.nbytes if isinstance(design, HeldDesign) else 0
