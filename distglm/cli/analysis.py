@@ -50,21 +50,24 @@ def add_output_arguments(parser: argparse.ArgumentParser, correct: bool = True) 
         parser.add_argument(
             "--correct", metavar="METHOD", help="bonferroni, holm, hochberg, fdr, fdr_by or fdr_bky"
         )
-    parser.add_argument("--out", metavar="STORE", help="write the results to this Zarr store")
+    parser.add_argument("--out", metavar="STORE", help="write the results to this Zarr store (a path or URL)")
     parser.add_argument("--overwrite", action="store_true", help="replace an existing store")
 
 
 def check_output(args: argparse.Namespace) -> None:
     """Refuse a bad --correct or --out now, and not after the work."""
     from distglm.model.correction import check_method
+    from distglm.storage.addresses import is_within, public_address
     from distglm.storage.writing import check_target
 
     if getattr(args, "correct", None):
         check_method(args.correct)
     if args.out:
-        target, source = check_target(args.out, args.overwrite), Path(args.data).expanduser().resolve()
-        if source.is_relative_to(target) or target.is_relative_to(source):
-            raise DistGLMError(f"--out {args.out} would overwrite or alter its input. Choose another place.")
+        if is_within(args.data, args.out) or is_within(args.out, args.data):
+            raise DistGLMError(
+                f"--out {public_address(args.out)} would overwrite or alter its input. Choose another place."
+            )
+        check_target(args.out, args.overwrite)
 
 
 def read_data(args: argparse.Namespace) -> Any:

@@ -1,35 +1,41 @@
 """The counts of an unfinished or extensible permutation test, in one file that is replaced atomically."""
 
+import io
 import json
-import os
-import uuid
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from distglm.errors import DistGLMError
 from distglm.kernels.null_counts import NullCounts
+from distglm.storage.addresses import Address, public_address
+from distglm.storage.files import read_bytes, write_bytes
 
 _FORMAT = "distglm_permutation_1"  # changes whenever shuffle k would
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Checkpoint:
     """`identity` names everything, other than the number of shuffles, that the counts depend on."""
 
-    path: Path
+    location: Address
     identity: Mapping[str, Any]
+    storage_options: dict[str, Any] | None = None
+
+    @property
+    def path(self) -> str:
+        """For messages."""
+        return public_address(self.location)
 
     def load(self) -> NullCounts | None:
         """The saved counts, if any. The file may know more of the identity than this does so far."""
-        if not self.path.exists():
+        if (content := read_bytes(self.location, self.storage_options)) is None:
             return None
         try:
-            with np.lib.npyio.NpzFile(self.path) as saved:  # type: ignore[arg-type]
+            with np.lib.npyio.NpzFile(io.BytesIO(content)) as saved:
                 identity = json.loads(str(saved[_FORMAT]))
                 counts = NullCounts(*(saved[field.name] for field in fields(NullCounts)))
         except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
@@ -44,16 +50,6 @@ class Checkpoint:
         return counts
 
     def save(self, counts: NullCounts) -> None:
-        partial = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with partial.open("wb") as file:
-                    np.savez(file, **{_FORMAT: json.dumps(self.identity), **vars(counts)})
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(self.path)
-            finally:
-                partial.unlink(missing_ok=True)
-        except OSError as error:
-            raise DistGLMError(f"Can't write the checkpoint {self.path}: {error}") from error
+        buffer = io.BytesIO()
+        np.savez(buffer, **{_FORMAT: json.dumps(self.identity), **vars(counts)})
+        write_bytes(self.location, buffer.getvalue(), self.storage_options)

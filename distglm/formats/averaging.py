@@ -15,6 +15,7 @@ from distglm.errors import DistGLMError, listing, unknown
 from distglm.formats.atlases import Map, Outcomes
 from distglm.geometry import Grid, geometry_of, without_geometry
 from distglm.storage import reading as stores
+from distglm.storage.addresses import is_within
 from distglm.storage.writing import check_target, new_store, write_dataset
 
 REGION = "region"
@@ -68,9 +69,11 @@ def regions(
     """
     dataset = data if isinstance(data, xr.Dataset) else stores.open(data)
     if out is not None:
-        target, source = check_target(out, overwrite), dataset.encoding.get("source")
-        if source and Path(source).resolve().is_relative_to(target):
-            raise DistGLMError(f"The averages would replace their own data at {out}. Choose another store.")
+        check_target(out, overwrite)
+        if (source := dataset.encoding.get("source")) and is_within(source, out):
+            raise DistGLMError(
+                f"The averages would replace their own data at {source}. Choose another store."
+            )
     values = _outcome(dataset, outcome, dim)
     dim = str(values.dims[0])
     if REGION in dataset.variables:

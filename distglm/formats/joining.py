@@ -1,9 +1,8 @@
 """Add covariates to a store without rewriting its images."""
 
 import os
-import shutil
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,8 +13,7 @@ from distglm.errors import DistGLMError, listing
 from distglm.formats.participants import Keys, Participants, covariates, refuse, require_columns
 from distglm.formats.tables import Reading, as_names, as_text
 from distglm.storage import reading as stores
-from distglm.storage.manifest import GROUP
-from distglm.storage.writing import check_target, new_store, write_dataset
+from distglm.storage.writing import amended_store, write_dataset
 
 
 def join(
@@ -31,6 +29,7 @@ def join(
     decimal: str | None = None,
     missing: str | Sequence[str] | None = None,
     sheet: str | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> xr.Dataset:
     """Add a table's columns to a store, all or nothing.
 
@@ -53,18 +52,37 @@ def join(
         Let columns replace covariates that have the same name and other values.
     factors, decimal, missing, sheet
         As in `read_table`.
+    storage_options
+        As in `open`.
 
     Returns
     -------
     xarray.Dataset
         The store, opened lazily.
     """
-    path = check_target(store, overwrite=True)
-    opened = stores.OpenStore.at(path)
-    if opened.manifest is None:
-        raise DistGLMError(f"{store} was written by another program, so distglm will not change it.")
-    version, dataset = (path / "zarr.json").stat().st_ino, opened.dataset()
-    people = Participants(table, Reading(as_names(factors), decimal, missing, sheet))
+    with amended_store(store, storage_options) as staging:
+        people = Participants(table, Reading(as_names(factors), decimal, missing, sheet))
+        dataset = stores.open(store, storage_options=storage_options)
+        new = _new_columns(dataset, people, on, columns, in_order, allow_missing, replace, factors)
+        root = zarr.open_group(staging)
+        attrs = root.attrs.asdict()
+        for name in set(new.variables) & set(dataset.variables):
+            del root[str(name)]
+        write_dataset(new, staging)
+        root.attrs.put(attrs)
+    return stores.open(store, storage_options=storage_options)
+
+
+def _new_columns(
+    dataset: xr.Dataset,
+    people: Participants,
+    on: str | Sequence[str],
+    columns: str | Sequence[str],
+    in_order: bool,
+    allow_missing: bool,
+    replace: bool,
+    factors: str | Sequence[str],
+) -> xr.Dataset:
     if in_order and on:
         raise DistGLMError("Pass either --on or --in-order.")
     keys = [] if in_order else list(as_names(on)) or _usual_keys(dataset, people.columns)
@@ -75,7 +93,7 @@ def join(
     if not in_order:
         frame = frame.reindex(_matching_rows(dataset, frame, keys, allow_missing))
     elif len(frame) != dataset.sizes[dim]:
-        raise DistGLMError(f"The table has {len(frame)} rows, but {store} has {dataset.sizes[dim]}.")
+        raise DistGLMError(f"The table has {len(frame)} rows, but the store has {dataset.sizes[dim]}.")
     frame = frame[[name for name in as_names(columns) or people.columns if name not in keys]]
     if frame.columns.empty:
         raise DistGLMError(f"The table has no columns but {listing(keys)}.")
@@ -86,22 +104,13 @@ def join(
     changed = [name for name in existing if not _same(dataset[name], new[name])]
     if changed and (not replace or dataset.attrs.get("subject_id") in changed):
         raise DistGLMError(
-            f"{store} already has other values of {listing(changed)}. Choose the columns to add (--columns), "
+            f"The store already has other values of {listing(changed)}. Choose the columns to add (--columns), "
             "or replace covariates (--replace)."
         )
     unchanged = [
         name for name in existing if name not in changed and not (replace and name in as_names(factors))
     ]
-    new = new.drop_vars(unchanged)
-    with new_store(path, opened.manifest.kind, overwrite=True) as staging:
-        for entry in path.iterdir():
-            if entry.name not in ("zarr.json", GROUP, *new.variables):
-                _link(entry, staging / entry.name)
-        write_dataset(new, staging)
-        zarr.open_group(staging).attrs.put(opened.root.attrs.asdict())
-        if (path / "zarr.json").stat().st_ino != version:
-            raise DistGLMError(f"{store} was changed by another process meanwhile. Join again.")
-    return stores.open(path)
+    return new.drop_vars(unchanged)
 
 
 def _usual_keys(dataset: xr.Dataset, columns: Sequence[str]) -> list[str]:
@@ -154,16 +163,3 @@ def _matching_rows(
 def _same(old: xr.DataArray, new: xr.DataArray) -> bool:
     before, after = (as_text(pd.Series(np.asarray(part.values))).fillna("") for part in (old, new))
     return bool((before == after).all())
-
-
-def _link(source: Path, target: Path) -> None:
-    """Chunks are never changed in place, so the old and the new store can share them."""
-    if source.is_dir():
-        target.mkdir()
-        for entry in source.iterdir():
-            _link(entry, target / entry.name)
-        return
-    try:
-        os.link(source, target)
-    except OSError:  # some file systems have no hard links
-        shutil.copy2(source, target)

@@ -24,6 +24,7 @@ from distglm.model.origin import Origin
 from distglm.model.specification import Specification
 from distglm.model.survey import RowCounts
 from distglm.model.variables import Data
+from distglm.storage.pinning import reopening
 from distglm.storage.reading import Location, OpenStore
 from distglm.storage.writing import new_store, write_arrays, write_attributes, write_dataset
 
@@ -31,17 +32,24 @@ FIT_GROUP = "fit"
 
 
 def save(
-    result: xr.Dataset | xr.DataArray | Fit, path: str | os.PathLike, *, overwrite: bool = False
+    result: xr.Dataset | xr.DataArray | Fit,
+    path: str | os.PathLike,
+    *,
+    overwrite: bool = False,
+    storage_options: dict[str, Any] | None = None,
 ) -> None:
     """Write a Dataset or a Fit to a Zarr store, with checksums, completely or not at all.
 
-    Nothing is replaced unless `overwrite` is set, and even then only a Zarr store.
+    Nothing is replaced unless `overwrite` is set, and even then only a Zarr store. `path` can be an fsspec
+    URL, with `storage_options` as in `open`.
     """
     if isinstance(result, xr.DataArray):
         result = result.to_dataset(name=result.name or "values")
     if not isinstance(result, xr.Dataset | Fit):
         raise DistGLMError(f"save takes a Dataset or a Fit, then a path; got a {type(result).__name__}.")
-    with new_store(path, "fit" if isinstance(result, Fit) else "dataset", overwrite) as store:
+    with new_store(
+        path, "fit" if isinstance(result, Fit) else "dataset", overwrite, storage_options
+    ) as store:
         if isinstance(result, Fit):
             _write_fit(result, store)
         else:
@@ -49,13 +57,18 @@ def save(
 
 
 def save_analysis(
-    fit: Fit | None, tests: Sequence[xr.Dataset], path: str | os.PathLike, *, overwrite: bool = False
+    fit: Fit | None,
+    tests: Sequence[xr.Dataset],
+    path: str | os.PathLike,
+    *,
+    overwrite: bool = False,
+    storage_options: dict[str, Any] | None = None,
 ) -> None:
     """One store with the first test at its root, the others in tests/2, tests/3, ... and the Fit in fit."""
     if fit is not None and not tests:
-        return save(fit, path, overwrite=overwrite)
+        return save(fit, path, overwrite=overwrite, storage_options=storage_options)
     groups = [f"tests/{number}" for number in range(2, len(tests) + 1)]
-    with new_store(path, "dataset", overwrite) as store:
+    with new_store(path, "dataset", overwrite, storage_options) as store:
         write_dataset(tests[0].assign_attrs(other_tests=groups), store)
         for test, group in zip(tests[1:], groups, strict=True):
             write_dataset(test, store, group)
@@ -63,6 +76,7 @@ def save_analysis(
             _write_fit(fit, store)
 
 
+@reopening
 def load(
     path: Location,
     *,
@@ -85,11 +99,12 @@ def load(
     return store.dataset(group)
 
 
-def load_fit(path: Location) -> Fit:
+@reopening
+def load_fit(path: Location, storage_options: dict[str, Any] | None = None) -> Fit:
     """The Fit in a store from `save` or from `save_analysis`."""
-    store = OpenStore.at(path)
+    store = OpenStore.at(path, storage_options)
     if store.manifest is None or FIT_GROUP not in store.root:
-        raise DistGLMError(f"{path} holds no saved fit. To fit it as data, give a formula.")
+        raise DistGLMError(f"{store.root.store} holds no saved fit. To fit it as data, give a formula.")
     return _read_fit(store, None)
 
 

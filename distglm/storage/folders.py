@@ -22,10 +22,11 @@ _ABSENT = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
 
 class Stat(NamedTuple):
-    """`stamp` changes when the object is rewritten: it is an ETag or a modification time."""
+    """`stamp` changes when the object is rewritten: always if `is_exact`, else unless within one clock tick."""
 
     size: int
     stamp: str
+    is_exact: bool = True
 
 
 class Folder(ABC):
@@ -58,6 +59,15 @@ class Folder(ABC):
         """Remove everything under a folder, if it is there."""
         raise NotImplementedError
 
+    def touch(self, key: str) -> None:
+        """Make or renew a marker."""
+        self.put(key, repr(time.time()).encode())
+
+    def age(self, key: str) -> float | None:
+        """The seconds since a marker was touched, or None if there is none."""
+        touched = self.get(key)
+        return None if touched is None else time.time() - float(touched or time.time())
+
 
 @dataclass(frozen=True)
 class LocalFolder(Folder):
@@ -82,7 +92,7 @@ class LocalFolder(Folder):
             found = (self.path / key).stat()
         except _ABSENT:
             return None
-        return Stat(found.st_size, str(found.st_mtime_ns)) if S_ISREG(found.st_mode) else None
+        return _stat(found) if S_ISREG(found.st_mode) else None
 
     def names(self, prefix: str = "") -> list[str]:
         try:
@@ -99,7 +109,7 @@ class LocalFolder(Folder):
                     found |= self.objects(key)
                 else:
                     with suppress(*_ABSENT):
-                        found[key] = Stat(entry.stat().st_size, str(entry.stat().st_mtime_ns))
+                        found[key] = _stat(entry.stat())
         return found
 
     def put(self, key: str, data: bytes) -> None:
@@ -123,6 +133,22 @@ class LocalFolder(Folder):
         shutil.rmtree(self.path / prefix, ignore_errors=True)  # another process may be removing it too
         if (self.path / prefix).is_dir():
             shutil.rmtree(self.path / prefix)
+
+    def touch(self, key: str) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / key).touch()  # empty, so it needs no room on a full disk
+
+    def age(self, key: str) -> float | None:
+        try:
+            with (self.path / key).open("rb") as file:  # opening makes NFS ask the server
+                return time.time() - os.fstat(file.fileno()).st_mtime
+        except _ABSENT:
+            return None
+
+
+def _stat(status: os.stat_result) -> Stat:
+    """Zarr replaces a file by renaming another, so the inode shows writes within one tick of the clock."""
+    return Stat(status.st_size, f"{status.st_mtime_ns} {status.st_ino}")
 
 
 def _clear_temporaries(target: Path) -> None:

@@ -13,32 +13,40 @@ from xarray.core.indexing import LazilyIndexedArray
 from zarr.abc.store import Store
 
 from distglm.errors import DistGLMError, listing
+from distglm.storage.adapter import as_store
+from distglm.storage.addresses import absolute, public_address
 from distglm.storage.chunks import CheckedArray
 from distglm.storage.manifest import VERSION_ATTRIBUTE, Manifest, read_manifest
+from distglm.storage.pinning import Pinned, reopening
+from distglm.storage.sites import site_at
 
 Location = str | os.PathLike | Store
 
 
 @dataclass(frozen=True)
 class OpenStore:
-    """A store opened for reading. `manifest` is None if another program wrote it."""
+    """A store opened for reading. `manifest` is None if another program wrote it.
+
+    One that was opened by its address never shows anything of a store that replaced it. `address` holds no
+    credentials.
+    """
 
     root: zarr.Group
     manifest: Manifest | None
     address: str | None
 
     @classmethod
+    @reopening
     def at(cls, location: Location, storage_options: dict[str, Any] | None = None) -> "OpenStore":
-        address = None
-        if not isinstance(location, Store):
-            address = os.fspath(location)
-            # Workers may have another working directory.
-            location = address = address if "://" in address else os.path.abspath(os.path.expanduser(address))
+        address, given = None, location
         try:
-            root = zarr.open_group(
-                location, mode="r", storage_options=storage_options, use_consolidated=False
-            )
+            if not isinstance(given, Store):
+                location = address = public_address(absolute(given))
+                given = as_store(Pinned.at(site_at(given, storage_options)), read_only=True)
+            root = zarr.open_group(given, mode="r", use_consolidated=False)
             return cls(root, read_manifest(root), address)
+        except PermissionError as error:
+            raise DistGLMError(f"Can't read {location}: {error}") from error
         except (FileNotFoundError, NotADirectoryError, zarr.errors.ContainsArrayError) as error:
             raise DistGLMError(f"There is no Zarr group at {location}.") from error
         except ValueError as error:
@@ -104,12 +112,14 @@ def _checked(raw: xr.Variable, array: CheckedArray) -> xr.Variable:
     return xr.Variable(raw.dims, LazilyIndexedArray(array), attrs, encoding)
 
 
+@reopening
 def open(location: Location, *, group: str = "", storage_options: dict[str, Any] | None = None) -> xr.Dataset:
     """Open a Zarr store as a lazy Dataset whose chunks are checked when read.
 
     In a store that distglm wrote, a lost, truncated or corrupt chunk raises `DistGLMError`. In another
     program's store an absent chunk reads as the fill value, and each variable's
-    ``encoding["absent_chunks"]`` counts them.
+    ``encoding["absent_chunks"]`` counts them. Reading from a store that has been replaced since it was
+    opened raises too.
 
     Parameters
     ----------

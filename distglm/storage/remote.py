@@ -24,7 +24,7 @@ _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EINVAL, 
 # The network errors of botocore and aiohttp, which may not be installed.
 _NETWORK = {"ConnectionError", "HTTPClientError", "IncompleteReadError", "ClientPayloadError"}
 _NETWORK |= {"ClientConnectionError"}
-_STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created")
+_VERSIONS, _TIMES = ("ETag", "etag", "generation"), ("mtime", "last_modified", "modify", "created")
 _ONE_AT_A_TIME = threading.RLock()  # file systems that aren't asynchronous are seldom thread-safe
 
 log = logging.getLogger(__name__)
@@ -49,15 +49,23 @@ class RemoteFolder(Folder):
 
     @functools.cached_property
     def _opened(self) -> tuple[fsspec.AbstractFileSystem, str]:
-        # A cached listing would hide other writers. HTTP would pass that option on to its requests.
-        fresh = {} if "::" in self.url or self.url.startswith("http") else {"use_listings_cache": False}
+        options = dict(self.options or {})
+        if not self.is_read_only:
+            options["use_listings_cache"] = False  # it would hide other writers
+        if self.url.startswith("s3"):
+            options.setdefault("max_concurrency", 1)  # one request for an object, and so one version of it
         try:
-            return fsspec.url_to_fs(self.url, **{**(self.options or {}), **fresh})
+            return fsspec.url_to_fs(self.url, **options)
         except ImportError as error:
             package = "Install s3fs: pip install 'distglm[s3]'" if self.url.startswith("s3") else error
             raise DistGLMError(f"Can't reach {self}. {package}") from None
         except Exception as error:
             raise self._refusal("reach", "", error) from None
+
+    @property
+    def is_read_only(self) -> bool:
+        """The web, and chains such as ``zip::`` or ``simplecache::``."""
+        return "::" in self.url or self.url.startswith("http")
 
     @property
     def fs(self) -> fsspec.AbstractFileSystem:
@@ -156,7 +164,8 @@ class RemoteFolder(Folder):
 
 
 def _stat(info: dict[str, Any]) -> Stat:
-    return Stat(info.get("size") or 0, next((str(info[name]) for name in _STAMPS if info.get(name)), ""))
+    field = next((name for name in (*_VERSIONS, *_TIMES) if info.get(name)), "")
+    return Stat(info.get("size") or 0, str(info.get(field)), field in _VERSIONS)
 
 
 def _is_transient(error: Exception) -> bool:

@@ -1,11 +1,7 @@
 """Write stores with checksums, all or nothing."""
 
-import os
-import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,84 +11,110 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from distglm.errors import DistGLMError
-from distglm.storage.manifest import write_manifest
+from distglm.storage.addresses import Address, Options
+from distglm.storage.files import refusing
+from distglm.storage.folders import Folder
+from distglm.storage.inventory import EMPTY, Inventory
+from distglm.storage.manifest import read_manifest, version_of, write_manifest
+from distglm.storage.publication import Site, Staging
+from distglm.storage.sites import site_at
 
 CODECS = (BloscCodec(cname="lz4", clevel=5, shuffle="shuffle"), Crc32cCodec())
 _CHUNK_BYTES = 8 * 2**20
 
 
-def check_target(path: str | os.PathLike, overwrite: bool, storage_options: dict | None = None) -> Path:
+def check_target(path: Address, overwrite: bool, storage_options: Options = None) -> None:
     """Refuse a place where a store can't or mustn't be written. Call it before the heavy work."""
-    if "://" in os.fspath(path):
-        raise DistGLMError(f"Stores can be written to local or mounted paths only, not to {path}.")
-    target = Path(path).expanduser().resolve()
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        if not overwrite:
-            raise DistGLMError(f"{path} already exists. To replace it, pass overwrite=True (--overwrite).")
-        if not any((target / marker).is_file() for marker in ("zarr.json", ".zgroup")):
-            raise DistGLMError(f"{path} is not a Zarr store, so it will not be overwritten.")
-    folder = next(parent for parent in target.parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise DistGLMError(f"Can't write {path}: {folder} is not a writable folder.")
-    return target
+    with refusing("write", path):
+        _prepared(path, storage_options).require_replaceable(overwrite)
+
+
+def tidy(path: Address, storage_options: Options = None) -> None:
+    """Finish what a killed writer had committed, and remove what dead ones left. Every write does this."""
+    with refusing("write", path):
+        site_at(path, storage_options).tidy()
 
 
 @contextmanager
 def new_store(
-    path: str | os.PathLike, kind: str, overwrite: bool = False, storage_options: dict | None = None
-) -> Iterator[Path]:
-    """Yield a hidden sibling to fill. It gets a manifest and takes the place of `path` if nothing fails.
+    path: Address, kind: str, overwrite: bool = False, storage_options: Options = None
+) -> Iterator[Any]:
+    """Yield a hidden store to fill. It gets a manifest and takes the place of `path` if nothing fails.
 
-    For a URL it will be a zarr Store and not a Path, so scratch files must then go elsewhere.
+    What it yields is a Path for a path and a Zarr store for a URL. Workers can write to either.
     """
-    target = check_target(path, overwrite)
-    staging = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        root = zarr.create_group(staging)
-        yield staging
-        write_manifest(zarr.open_group(root.store), kind)
-        check_target(path, overwrite)
-        _swap_in(staging, target, overwrite)
-    except OSError as error:
-        raise DistGLMError(f"Could not write {path}: {error}") from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    with refusing("write", path):
+        site = _prepared(path, storage_options)
+        site.require_replaceable(overwrite)
+        with site.writer() as writer:
+            staging, folder = site.stage(writer, amending=False)
+            zarr.create_group(staging)
+            yield staging
+            after = _inventory(staging, folder)
+            after.require_complete(EMPTY, site)
+            write_manifest(zarr.open_group(staging), kind, after.arrays)
+            site.secure(writer, after.objects)
+            writer.take_turn()
+            site.recover(writer)
+            site.require_replaceable(overwrite)
+            site.commit(writer, amending=False)
 
 
 @contextmanager
-def amended_store(path: str | os.PathLike, storage_options: dict | None = None) -> Iterator[Path]:
-    """Yield a writable view of one of our stores. The changes appear all at once, if nothing fails.
+def amended_store(path: Address, storage_options: Options = None) -> Iterator[Any]:
+    """Yield a writable view of one of our stores, as in `new_store`. Its changes appear at once, or not at all.
 
-    For a URL it will be a zarr Store and not a Path. An array that grows must keep its old values.
+    Read the store inside the block: the changes are refused if another writer has changed it since the block
+    began. An array that grows must keep its old values, because those who opened it earlier may read on.
     """
-    target = check_target(path, True)
-    record = target / "_distglm" / "zarr.json"
-    if not record.is_file():
-        raise DistGLMError(f"{path} was not written by distglm, so distglm will not change it.")
-    version, kind = record.stat().st_ino, str(zarr.open_group(record.parent, mode="r").attrs["kind"])
-    with new_store(path, kind, overwrite=True) as staging:
-        (staging / "zarr.json").unlink()
-        shutil.copytree(target, staging, copy_function=os.link, dirs_exist_ok=True)
-        yield staging
-        if record.stat().st_ino != version:
-            raise DistGLMError(f"{path} was changed by another process meanwhile. Run this again.")
+    with refusing("change", path):
+        site = _prepared(path, storage_options)
+        contents, (_, record) = site.contents(), site.current()
+        if record is None:
+            raise DistGLMError(
+                f"There is no Zarr group at {site}."
+                if site.is_vacant()
+                else f"{site} was written by another program, so distglm will not change it."
+            )
+
+        def require_unchanged() -> None:
+            if site.contents() != contents:
+                raise DistGLMError(f"{site} was changed by another process meanwhile. Run this again.")
+
+        with site.writer() as writer:
+            try:
+                staging, folder = site.stage(writer, amending=True)
+                read_manifest(zarr.open_group(staging, mode="r"))
+                before = _inventory(staging, folder)
+            except (OSError, ValueError):
+                require_unchanged()  # that is the likely cause, and the clearer message
+                raise
+            yield staging
+            after = _inventory(staging, folder)
+            after.require_complete(before, site)
+            rewritten = after.rewritten_since(before)
+            write_manifest(
+                zarr.open_group(staging), record["kind"], after.arrays, version_of(record), rewritten
+            )
+            site.secure(writer, after.written_since(before))
+            writer.take_turn()
+            site.recover(writer)
+            require_unchanged()
+            site.commit(writer, amending=True)
 
 
-def _swap_in(staging: Path, target: Path, overwrite: bool) -> None:
-    if not (overwrite and target.exists()):
-        staging.rename(target)  # fails if another writer got there first
-        return
-    replaced = staging.with_suffix(".replaced")
-    target.rename(replaced)
-    try:
-        staging.rename(target)
-    except BaseException:
-        replaced.rename(target)
-        raise
-    shutil.rmtree(replaced, ignore_errors=True)
+def _prepared(path: Address, storage_options: Options) -> Site:
+    site = site_at(path, storage_options)
+    site.require_writable()
+    site.tidy()
+    return site
 
 
-def write_dataset(dataset: xr.Dataset, store: Path, group: str = "") -> None:
+def _inventory(staging: Staging, folder: Folder) -> Inventory:
+    return Inventory.of(zarr.open_group(staging, mode="r", use_consolidated=False), folder)
+
+
+def write_dataset(dataset: xr.Dataset, store: Staging, group: str = "") -> None:
     """Write a Dataset into a store being filled. Dask variables keep their chunks."""
     dataset = dataset.reset_index(
         [dim for dim in dataset.dims if isinstance(dataset.indexes.get(dim), pd.MultiIndex)]
@@ -119,7 +141,7 @@ def write_dataset(dataset: xr.Dataset, store: Path, group: str = "") -> None:
 
 
 def write_arrays(
-    arrays: Mapping[str, np.ndarray], store: Path, group: str, attrs: dict | None = None
+    arrays: Mapping[str, np.ndarray], store: Staging, group: str, attrs: dict | None = None
 ) -> None:
     """Write unlabelled arrays into a group of their own."""
     parent = zarr.create_group(store, path=group, attributes=attrs, overwrite=True)
@@ -134,7 +156,7 @@ def write_arrays(
         )
 
 
-def write_attributes(store: Path, group: str, attrs: dict[str, Any]) -> None:
+def write_attributes(store: Staging, group: str, attrs: dict[str, Any]) -> None:
     zarr.open_group(store, path=group).attrs.update(attrs)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from distglm.cli.analysis import add_model_arguments, add_output_arguments, deliver, get_fit
 from distglm.cli.options import cluster
 from distglm.errors import DistGLMError
+from distglm.storage.addresses import is_within
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,11 +92,7 @@ def run(args: argparse.Namespace) -> None:
     Request.of({**options, "h": None})  # refuses bad options before the fit
     if args.checkpoint and len(args.test) > 1:
         raise DistGLMError("A checkpoint holds one test. Run each --test with its own.")
-    if (
-        args.checkpoint
-        and args.out
-        and Path(args.checkpoint).resolve().is_relative_to(Path(args.out).resolve())
-    ):
+    if args.checkpoint and args.out and is_within(args.checkpoint, args.out):
         raise DistGLMError("Keep the checkpoint outside --out, which is written whole at the end.")
 
     def check(design: Any, basis: Any) -> None:

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -89,7 +88,7 @@ def analyse(fit: "Fit", request: Request) -> xr.Dataset:
             "alternative": request.alternative,
             **identity(fit, data, hypothesis, scheme, inside, statistic),
         }
-        checkpoint = Checkpoint(Path(request.checkpoint).expanduser(), settings)
+        checkpoint = Checkpoint(request.checkpoint, settings)
     reported = _reported(result, inside, test)
     check = partial(_check_unchanged, reported, test)
     observed, counts = _run(problem, inside, test, statistic, scheme.n_shuffles, checkpoint, check)

@@ -51,7 +51,5 @@ class Request:
             raise DistGLMError("step_down applies to statistic='stat', without a Pareto tail.")
         if self.pareto and self.n < _FEWEST_FOR_A_TAIL:
             raise DistGLMError(f"A Pareto tail needs n of at least {_FEWEST_FOR_A_TAIL}; got {self.n}.")
-        if self.checkpoint is not None and (
-            not isinstance(self.checkpoint, str | os.PathLike) or "://" in str(self.checkpoint)
-        ):
-            raise DistGLMError("The checkpoint must be the path of a local file.")
+        if self.checkpoint is not None and not isinstance(self.checkpoint, str | os.PathLike):
+            raise DistGLMError("The checkpoint must be the path or URL of a file.")
