@@ -9,7 +9,7 @@ import dask.base
 import dask.config
 from dask.utils import parse_bytes
 
-IDLE_WORKER_BYTES = 300 * 2**20  # Python, the libraries and the compiled kernels
+IDLE_WORKER_BYTES = 280 * 2**20  # Python, the libraries and the compiled kernels
 USABLE_SHARE = 0.8  # of a worker's memory limit, beyond which Dask pauses it
 _LARGEST_BLOCK, _SMALLEST_BLOCK = 128 * 2**20, 8 * 2**20
 _BLOCKS_PER_TASK = 4

@@ -66,8 +66,8 @@ def panels_after(plan: Plan) -> tuple[list[Pass], Plan]:
 def on_panels(name: str, plan: Plan, design: DesignRows, effort: float, own_roots: bool) -> Pass:
     groups = plan.panel_groups(effort)
     most = max(sum(strip.index.size for strip in group) for group in groups)
-    # Summaries are joined, and then sent.
-    memory = _reading(plan) + 3 * summary_bytes(design, most, own_roots)
+    # Summaries are built from as large temporaries, joined, and then sent.
+    memory = _reading(plan) + 6 * summary_bytes(design, most, own_roots)
     return Pass(name, "panels", len(groups), _bytes_read(plan), memory, _design_bytes(design))
 
 
@@ -76,19 +76,20 @@ def on_rows(name: str, plan: Plan, design: DesignRows) -> Pass:
     sums = max(moment_bytes(design, strip) for strip in plan.strips)
     predictors = 0 if isinstance(design, HeldDesign) else 8 * len(design.table.columns)
     read = _bytes_read(plan) + len(plan.strips) * plan.slabs[-1].stop * predictors
-    memory = _reading(plan) + _height(plan) * predictors + 5 * sums
+    memory = _reading(plan) + _height(plan) * predictors + 3 * sums
     return Pass(name, "rows", tasks, read, memory, _design_bytes(design))
 
 
 def shuffling(plan: Plan, design: DesignRows, n_shuffles: int, mapwise: bool, threads: int) -> list[Pass]:
     """With `threads` in the whole cluster."""
     groups, n_obs = permutation.task_groups(plan, mapwise), plan.slabs[0].stop
-    panel = min(permutation.panel_width(plan), plan.n_outcomes) * n_obs * permutation.BYTES_PER_VALUE
-    memory, rounds = _reading(plan) + panel, 1
+    width = min(permutation.panel_width(plan), plan.n_outcomes)
+    panel = (permutation.narrowed(width, n_obs) if mapwise else width) * n_obs * permutation.BYTES_PER_VALUE
+    memory, rounds = max(_reading(plan), _reading(plan) // 2 + panel), 1
     if mapwise:
         longest = permutation.round_of_maps(plan.n_outcomes, 4, threads)
         rounds = math.ceil(n_shuffles / longest)
-        memory += 2 * min(4 * plan.n_outcomes * n_shuffles // threads, settings.block_bytes())
+        memory += min(4 * plan.n_outcomes * n_shuffles // threads, settings.block_bytes())
     cost = len(groups), _bytes_read(plan), memory, 3 * _design_bytes(design)
     repeats = f"{rounds} times" if rounds > 1 else "again for each share of the shuffles"
     return [

@@ -163,16 +163,16 @@ def _read(readers: list[Reader], test: ShuffleTest, width: int) -> Iterator[np.n
             yield y[:, part].astype(y.dtype if y.dtype.kind == "f" and y.itemsize > 2 else float, copy=False)
 
 
-def _narrowed(width: int, test: ShuffleTest) -> int:
+def narrowed(width: int, n_rows: int) -> int:
     """Only the float32 screen gains from wide panels. Otherwise their fresh pages cost more than they save."""
-    return min(width, max(2**20 // test.shuffles.n_rows, 1024))
+    return min(width, max(2**20 // n_rows, 1024))
 
 
 def _observe(
     readers: list[Reader], test: ShuffleTest, width: int, digest: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     observed, hashes = [], [np.empty(0, np.uint64)]
-    for y in _read(readers, test, _narrowed(width, test)):
+    for y in _read(readers, test, narrowed(width, test.shuffles.n_rows)):
         observed.append(Panel(test, y).observed())
         hashes += [digests(y[test.partition.used])] if digest else []
     return np.concatenate(observed), np.concatenate(hashes)
@@ -183,7 +183,7 @@ def _shuffle(
 ) -> tuple[NullCounts, list[np.ndarray]]:
     """The counts and, given a type to keep them in, the statistics of each panel."""
     counts, kept = [], []
-    for y in _read(readers, test, width if dtype is None else _narrowed(width, test)):
+    for y in _read(readers, test, width if dtype is None else narrowed(width, test.shuffles.n_rows)):
         if dtype is not None:
             kept.append(np.empty((len(numbers), y.shape[1]), dtype))
         counts.append(Panel(test, y).count(numbers, kept[-1] if kept else None))

@@ -24,11 +24,15 @@ from distglm.model.variables import Data
 REREADING = ("manova", "diagnostics", "influence", "remove", "smoothness", "rft", "rank_test", "rm_anova")
 _GOOD_CHUNK, _TINY_CHUNK = 8 * 2**20, 2**16
 _MANY_CHUNKS = 10_000
+_RESULT_BYTES = 160  # of a test at one outcome, while it is gathered
 
 
 @dataclass(frozen=True)
 class Workers:
-    """How many workers there are, and each one's threads and memory limit (None: no limit)."""
+    """How many workers there are, and each one's threads and memory limit (None: no limit).
+
+    With a `count` of 0, the client's own threads do the work.
+    """
 
     count: int
     threads: int
@@ -48,7 +52,11 @@ class Workers:
             limit = first["memory_limit"] if memory is None else parse_bytes(memory)
         except ValueError as error:
             raise DistGLMError(f"memory must be a size such as '4 GB'; got {memory!r}.") from error
-        return cls(count or len(found) or 1, threads or first["nthreads"], limit or None)
+        return cls(count or len(found), threads or first["nthreads"], limit or None)
+
+    @property
+    def all_threads(self) -> int:
+        return max(self.count, 1) * self.threads
 
     @contextmanager
     def assumed(self) -> Iterator[None]:
@@ -64,8 +72,8 @@ class Forecast:
 
     Attributes
     ----------
-    worker_memory
-        The peak resident bytes of a worker.
+    worker_memory, client_memory
+        The peak resident bytes of a worker, and of the process that gets the results. On threads they are one.
     summary_bytes
         Of the fit's per-outcome summaries, if no outcome has gaps of its own.
     """
@@ -74,6 +82,7 @@ class Forecast:
     passes: tuple[Pass, ...]
     workers: Workers
     worker_memory: int
+    client_memory: int
     summary_bytes: int
     advice: tuple[str, ...]
 
@@ -104,6 +113,7 @@ class Forecast:
             f"Tasks that read: {self.tasks:,}",
             f"Bytes to read: {format_bytes(self.bytes_read)}, decoded",
             f"Peak memory per worker: {format_bytes(self.worker_memory)}, with {threads}",
+            f"Peak memory of the client: {format_bytes(self.client_memory)}",
             f"Summaries: {format_bytes(self.summary_bytes)}",
             f"Scratch space: {format_bytes(self.scratch_bytes) if self.scratch_bytes else 'none'}",
         ]
@@ -156,9 +166,13 @@ def foresee(model: Model, analyses: Sequence[tuple[str, Mapping[str, Any]]], wor
     passes = _fitting(model, own_roots)
     for name, options in analyses:
         passes += _analysing(problem, name, options, workers)
-    memory = settings.IDLE_WORKER_BYTES + max(
-        each.shared_bytes + min(workers.threads, each.tasks) * each.task_bytes for each in passes
-    )
+    summaries = forecast.summary_bytes(problem.design, whole.n_outcomes, own_roots)
+    held = summaries * (summaries <= settings.summary_bytes())
+    working = max(each.shared_bytes + min(workers.threads, each.tasks) * each.task_bytes for each in passes)
+    memory = settings.IDLE_WORKER_BYTES + working
+    client = settings.IDLE_WORKER_BYTES + held + _RESULT_BYTES * model.data.grid.size
+    if not workers.count:
+        memory = client = max(memory + held, client)
     source, chunks = problem.source, forecast.chunk_shape(whole)
     stored = f"in chunks of {_sizes(model, chunks)}" if chunks else "in memory"
     description = (
@@ -167,9 +181,8 @@ def foresee(model: Model, analyses: Sequence[tuple[str, Mapping[str, Any]]], wor
         f"Outcome: {source.dtype.base}, {_sizes(model, source.shape)}, {stored}",
         f"Block size: {format_bytes(settings.block_bytes())}",
     )
-    summaries = forecast.summary_bytes(problem.design, whole.n_outcomes, own_roots)
     advice = [*_on_chunks(model, whole, passes), *_on_workers(passes, memory, workers)]
-    return Forecast(description, tuple(passes), workers, memory, summaries, tuple(advice))
+    return Forecast(description, tuple(passes), workers, memory, client, summaries, tuple(advice))
 
 
 def _fitting(model: Model, own_roots: bool) -> list[Pass]:
@@ -204,7 +217,7 @@ def _analysing(problem: Problem, name: str, options: Mapping[str, Any], workers:
     passes, panels = forecast.panels_after(problem.plan())
     if name != "permute":
         return [*passes, forecast.on_panels(name, panels, problem.design, 4, False)]
-    mapwise, threads = options["statistic"] != "stat", workers.count * workers.threads
+    mapwise, threads = options["statistic"] != "stat", workers.all_threads
     return [*passes, *forecast.shuffling(panels, problem.design, options["n"], mapwise, threads)]
 
 
@@ -249,6 +262,6 @@ def _on_workers(passes: Sequence[Pass], memory: int, workers: Workers) -> Iterat
             f"Workers with {format_bytes(workers.memory)} are too small. Give each "
             f"{format_bytes(round(memory / settings.USABLE_SHARE))}, or fewer threads."
         )
-    tasks, threads = max(each.tasks for each in passes), workers.count * workers.threads
+    tasks, threads = max(each.tasks for each in passes), workers.all_threads
     if workers.count > 1 and tasks < threads and not any(each.repeats for each in passes):
         yield f"There is work for only {tasks:,} of the {threads:,} threads."
