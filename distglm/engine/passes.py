@@ -48,9 +48,15 @@ class Problem:
 
 
 def fit_panels(
-    phase: str, plan: Plan, design: HeldDesign, effort: float, kernel: PanelKernel, *args: Any
+    phase: str,
+    plan: Plan,
+    design: HeldDesign,
+    effort: float,
+    kernel: PanelKernel,
+    *args: Any,
+    summed: bool = False,
 ) -> tuple[Summaries, Any]:
-    """Read each panel once and fit it. Also returns the sum of the kernel's arrays."""
+    """Read each panel once and fit it. If the kernel gives arrays to be `summed`, also returns their sum."""
     scratch, graph, name = Scratch(), Graph(phase), phase.replace(" ", "-")
     keeper = Keeper.of(scratch, plan.n_outcomes)
     shared = graph.share("design", design), graph.share("arguments", args)
@@ -59,8 +65,10 @@ def fit_panels(
         readers = [plan.reader(graph, strip, plan.slabs[0]) for strip in group]
         own = slot([strip.index for strip in group])
         results.append(graph.work(name, _fit_group, readers, own, keeper, kernel, *shared))
-    summed = graph.add("total", getitem, graph.reduce("sum-over-outcomes", _sum_of_seconds, results), 1)
-    total, *parts = graph.run([summed, *(graph.add("summaries", getitem, result, 0) for result in results)])
+    if not summed:
+        return Summaries.of([part for part, _ in graph.run(results)], scratch), None
+    total = graph.add("total", getitem, graph.reduce("sum-over-outcomes", _sum_of_seconds, results), 1)
+    total, *parts = graph.run([total, *(graph.add("summaries", getitem, result, 0) for result in results)])
     return Summaries.of(parts, scratch), total
 
 
@@ -86,7 +94,7 @@ def _fit_group(
 
 
 def _sum_of_seconds(pairs: list[tuple]) -> tuple[None, Any]:
-    return None, None if pairs[0][1] is None else sum(pair[1] for pair in pairs)
+    return None, sum(pair[1] for pair in pairs)
 
 
 def moment_bytes(design: DesignRows, strip: Strip) -> int:

@@ -26,7 +26,9 @@ _FIRST_ROUND, _ROUND_SECONDS = 128, 60.0  # shuffles before the first checkpoint
 
 
 def panel_width(plan: Plan) -> int:
-    return max(settings.block_bytes() // (BYTES_PER_VALUE * plan.slabs[0].stop), 1)
+    """A block's worth; or two for long columns, where shuffling the design would outweigh a narrow panel."""
+    fitting = settings.block_bytes() // (BYTES_PER_VALUE * plan.slabs[0].stop)
+    return max(fitting, min(2 * fitting, 512), 1)
 
 
 def task_groups(plan: Plan, mapwise: bool) -> list[Sequence[Strip]]:

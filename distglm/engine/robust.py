@@ -32,7 +32,7 @@ def fit_robust(problem: Problem, settings: Robust) -> tuple[Summaries, np.ndarra
         return _fit_rows(problem, settings), None
     with problem.panels(EFFORT) as plan:
         summaries, sums = fit_panels(
-            "robust fit", plan, design, EFFORT, robust.fit_panel, design.basis.noise, settings
+            "robust fit", plan, design, EFFORT, robust.fit_panel, design.basis.noise, settings, summed=True
         )
     with np.errstate(invalid="ignore"):
         return summaries, sums[0] / sums[1]
