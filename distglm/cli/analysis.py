@@ -40,9 +40,19 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         help='such as "y ~ age + sex"; leave it out if data is the --out of an earlier fit',
     )
+    add_model_options(parser)
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("model")
     for name, (metavar, about) in _MODEL_OPTIONS.items():
         model.add_argument(f"--{name}", metavar=metavar, help=about)
+
+
+def model_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given, as `dg.fit` takes them."""
+    options = {name: value for name in _MODEL_OPTIONS if (value := getattr(args, name)) is not None}
+    return options | {"absorb": False} if options.get("absorb") == "none" else options
 
 
 def add_output_arguments(parser: argparse.ArgumentParser, correct: bool = True) -> None:
@@ -84,13 +94,11 @@ def get_fit(args: argparse.Namespace, check: Callable[[Any, Any], object] | None
     from distglm.model.persistence import load_fit
 
     check_output(args)
-    options = {name: value for name in _MODEL_OPTIONS if (value := getattr(args, name)) is not None}
+    options = model_options(args)
     if args.formula is None:
         if options:
             raise DistGLMError(f"--{next(iter(options))} needs a formula; a saved fit can't be changed.")
         return load_fit(args.data)
-    if options.get("absorb") == "none":
-        options["absorb"] = False
     model = Model(args.formula, read_data(args), **options)
     if check is not None:
         check(model.design, model.basis)
