@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from distglm.formats.ingestion import ingest
     from distglm.formats.joining import join
     from distglm.formats.tables import read_table
+    from distglm.jobs.running import run
     from distglm.kernels.robust import Robust
     from distglm.model.analyses.ranks import rank_test
     from distglm.model.analyses.repeated import rm_anova
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from distglm.model.fitted import Fit
     from distglm.model.fitting import fit
     from distglm.model.levels.variances import Variances
+    from distglm.model.merging import merge
     from distglm.model.mixed.welch import Welch
     from distglm.model.persistence import load, save
     from distglm.model.planning import plan
@@ -51,6 +53,7 @@ _HOMES = {
     "ingest": "formats.ingestion",
     "join": "formats.joining",
     "load": "model.persistence",
+    "merge": "model.merging",
     "open": "storage.reading",
     "plan": "model.planning",
     "rank_test": "model.analyses.ranks",
@@ -58,6 +61,7 @@ _HOMES = {
     "regions": "formats.averaging",
     "report": "reporting.page",
     "rm_anova": "model.analyses.repeated",
+    "run": "jobs.running",
     "save": "model.persistence",
     "simulate_cohort": "simulation",
 }
@@ -81,6 +85,7 @@ __all__ = [
     "ingest",
     "join",
     "load",
+    "merge",
     "open",
     "plan",
     "plot",
@@ -89,6 +94,7 @@ __all__ = [
     "regions",
     "report",
     "rm_anova",
+    "run",
     "save",
     "simulate_cohort",
 ]

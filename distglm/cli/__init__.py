@@ -7,6 +7,7 @@ its options and `run(args)` does the work, importing the library only then so th
 import argparse
 import gc
 import pkgutil
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,6 +15,20 @@ from importlib import import_module
 
 from distglm import DistGLMError, DistGLMWarning, __version__
 from distglm.cli import commands
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, with which batch systems and Kubernetes ask a process to stop."""
+
+
+def exit_code(error: DistGLMError | KeyboardInterrupt) -> int:
+    """69 and 75 are EX_UNAVAILABLE and EX_TEMPFAIL of sysexits.h."""
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + (signal.SIGTERM if isinstance(error, Terminated) else signal.SIGINT)
+    from distglm.jobs.clusters import ClusterError
+    from distglm.jobs.failures import is_transient
+
+    return 69 if isinstance(error, ClusterError) else 75 if is_transient(error) else 2
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,7 +49,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. Exit codes: 0 done, 2 refused, 130 interrupted."""
+    """Run a command. Exit codes: 0 done, 2 refused, 69 no cluster, 75 worth retrying, 130 and 143 stopped."""
     args = build_parser().parse_args(argv)
     try:
         with warnings.catch_warnings():
@@ -43,15 +58,21 @@ def main(argv: Sequence[str] | None = None) -> int:
             return args.run(args) or 0
     except DistGLMError as error:
         print(f"distglm: error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
+        return exit_code(error)
+    except KeyboardInterrupt as interruption:
         print("distglm: interrupted", file=sys.stderr)
-        return 130
+        return exit_code(interruption)
+
+
+def _terminate(*_: object) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a second one must not cut the clearing up short
+    raise Terminated
 
 
 def entry() -> None:
     """Run as a process. Collecting garbage among the libraries' many objects would slow start-up and exit."""
     gc.set_threshold(200_000, 50, 100)
+    signal.signal(signal.SIGTERM, _terminate)
     code = main()
     gc.freeze()
     sys.exit(code)

@@ -1,0 +1,88 @@
+"""The stores that a job writes, each with a record of what made it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from distglm.errors import DistGLMError
+from distglm.jobs.failures import is_transient
+from distglm.model import persistence
+from distglm.model.fitted import Fit
+from distglm.storage.reading import OpenStore
+from distglm.storage.writing import new_store, write_arrays, write_dataset
+
+GROUP = "job"
+
+
+@dataclass(frozen=True)
+class Recorded:
+    store: OpenStore
+    record: dict[str, Any]
+
+    @classmethod
+    def at(cls, location: str | Path, storage_options: dict | None) -> "Recorded | None":
+        """None unless a job wrote a store there."""
+        try:
+            store = OpenStore.at(location, storage_options)
+            return cls(store, store.group(GROUP).attrs.asdict())
+        except (DistGLMError, ValueError) as error:
+            if is_transient(error):
+                raise
+            return None
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether every array and chunk is there. Their contents are checked when they are read."""
+        if self.store.manifest is None:
+            return False
+        groups = {path.rpartition("/")[0] for path in self.store.manifest.arrays}
+        found = undamaged(lambda: [a.count_absent() for g in groups for a in self.store.arrays(g).values()])
+        return found is not None and not any(found)
+
+    def test(self, number: int, lazy: bool = False) -> xr.Dataset:
+        result = self.store.dataset("" if number == 1 else f"tests/{number}")
+        result.attrs.pop("other_tests", None)
+        return result if lazy else result.compute(scheduler="threads")
+
+    def fit(self) -> Fit:
+        return persistence._read_fit(self.store, None)
+
+
+def undamaged(read: Callable[[], Any]) -> Any:
+    """What `read` gives, or None if what it reads is damaged."""
+    try:
+        return read()
+    except DistGLMError as error:
+        if is_transient(error):
+            raise
+        return None
+
+
+def write(
+    location: str | Path,
+    storage_options: dict | None,
+    record: Mapping[str, Any],
+    *,
+    fit: Fit | None = None,
+    tests: Sequence[xr.Dataset] = (),
+    data: xr.Dataset | None = None,
+    overwrite: bool = True,
+    confirm: Callable[[], object] = lambda: None,
+) -> Recorded:
+    """Write results, or data. `confirm` can still refuse when all is written, and nothing is yet replaced."""
+    kind = "data" if data is not None else "dataset" if tests else "fit"
+    with new_store(location, kind, overwrite, storage_options) as store:
+        if data is not None:
+            write_dataset(data, store)
+        groups = [f"tests/{number}" for number in range(2, len(tests) + 1)]
+        for test, group in zip(tests, ["", *groups], strict=False):
+            write_dataset(test if group else test.assign_attrs(other_tests=groups), store, group)
+        if fit is not None:
+            persistence._write_fit(fit, store)
+        write_arrays({}, store, GROUP, dict(record))
+        confirm()
+    return Recorded(OpenStore.at(location, storage_options), dict(record))
