@@ -13,6 +13,8 @@ from distglm.errors import DistGLMError
 from distglm.formats import exporting
 from distglm.geometry import geometry_of
 from distglm.model.fields import clusters as tabulation
+from distglm.storage.addresses import is_url
+from distglm.storage.uploads import upload
 
 Atlas = str | os.PathLike | xr.DataArray
 Labels = Mapping[int, str] | str | os.PathLike
@@ -83,7 +85,7 @@ def export(
     atlas: Atlas | None = None,
     labels: Labels | None = None,
     resample: bool = False,
-) -> list[Path]:
+) -> list[Path] | list[str]:
     """Write a test's result, or every test of a results store, into a folder.
 
     Parameters
@@ -91,7 +93,7 @@ def export(
     results
         A Dataset from `Fit.test` and the like, or a store of them.
     out
-        The folder, which is made if need be.
+        The folder, which is made if need be, or a URL.
     formats
         Any of ``nifti``, ``gifti``, ``cifti``, ``netcdf``, ``csv`` and ``parquet``. By default, the kind of
         image that was ingested; else NetCDF for a grid and CSV for a list.
@@ -105,7 +107,7 @@ def export(
     Returns
     -------
     list of pathlib.Path
-        The files written.
+        The files written; under a URL, their addresses as text.
     """
 
     def tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
@@ -117,7 +119,12 @@ def export(
             # Unknown neighbours, as on a surface without a mesh, must not hold back the maps.
             return {}
 
-    return exporting.export(results, out, formats=formats, prefix=prefix, overwrite=overwrite, tables=tables)
+    def write(folder: str | os.PathLike) -> list[Path]:
+        return exporting.export(
+            results, folder, formats=formats, prefix=prefix, overwrite=overwrite, tables=tables
+        )
+
+    return upload(write, out, overwrite) if is_url(out) else write(out)
 
 
 def space_of(template: xr.DataArray, labelled: xr.Dataset, resample: bool) -> Any:

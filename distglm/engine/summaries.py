@@ -15,6 +15,7 @@ from distglm.engine.graph import Graph, one_blas_thread
 from distglm.engine.plan import even_edges, slices
 from distglm.engine.scratch import Scratch, new_file, require_visible
 from distglm.kernels.solution import Solution
+from distglm.storage.publication import Staging
 from distglm.storage.reading import OpenStore
 from distglm.storage.writing import write_arrays
 
@@ -26,7 +27,7 @@ _PIECE_BYTES, _PART_BYTES = 2**22, 2**26
 class StoredPart:
     """A Solution in a Zarr group, with the range of its outcomes' indices."""
 
-    store: OpenStore | Path
+    store: OpenStore | Staging
     group: str
     first: int
     last: int
@@ -35,6 +36,7 @@ class StoredPart:
         store = self.store
         if isinstance(store, Path):
             require_visible(store)
+        if not isinstance(store, OpenStore):
             store = OpenStore.at(store)
         return Solution.from_arrays(store.read_arrays(self.group))
 
@@ -62,7 +64,7 @@ def loaded(part: Part) -> Solution:
     return part if isinstance(part, Solution) else part.load()
 
 
-def store_part(part: Part, store: Path, group: str) -> StoredPart:
+def store_part(part: Part, store: Staging, group: str) -> StoredPart:
     solution = loaded(part)
     write_arrays(solution.to_arrays(), store, group)
     return StoredPart(store, group, int(solution["index"].min()), int(solution["index"].max()))

@@ -28,7 +28,9 @@ from distglm.reporting.methods import methods
 from distglm.reporting.overview import Overview
 from distglm.reporting.sections import Options, sections_of
 from distglm.reporting.tables import templates
+from distglm.storage.addresses import is_url
 from distglm.storage.reading import OpenStore
+from distglm.storage.uploads import upload
 
 Results = str | os.PathLike | Fit | xr.Dataset | Sequence[xr.Dataset]
 
@@ -51,7 +53,7 @@ def report(
     resample: bool = False,
     background: str | os.PathLike | None = None,
     overwrite: bool = False,
-) -> Path:
+) -> Path | str:
     """Write the model, what was dropped, figures, the top results and a methods paragraph as one HTML file.
 
     Figures that need the data are left out if those can't be read, and the report says so.
@@ -61,7 +63,7 @@ def report(
     results
         A results store; or one result, a list of them, or a Fit.
     out
-        The file, named ``*.html``.
+        The file or URL, named ``*.html``.
     fit
         The Fit that results in memory came from. A store from ``distglm fit`` holds its own.
     data
@@ -73,6 +75,10 @@ def report(
     background
         An anatomical image to draw under slices, or ``"mni"`` for nilearn's template.
     """
+    if is_url(out):
+        given: dict[str, Any] = {"fit": fit, "data": data, "title": title, "alpha": alpha, "atlas": atlas}
+        given |= {"labels": labels, "resample": resample, "background": background}
+        return upload(partial(report, results, **given), out, overwrite)[0]
     target = check_page(out, overwrite)
     tests, fit = _gather(results, fit, data)
     for test in tests:

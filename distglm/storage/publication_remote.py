@@ -103,8 +103,6 @@ class RemoteSite(Site):
         if self.folder.is_read_only:
             raise DistGLMError(f"Can't write {self}: that kind of URL can only be read.")
         require_below_root(self.folder)
-        with self.writers.enrolled():
-            pass  # only a write shows that the bucket is there and that we may write to it
 
     def stage(self, writer: Writer, amending: bool) -> tuple[Staging, Folder]:
         overlay = self._overlay(writer.name, Pinned.at(self) if amending else self.folder)

@@ -18,6 +18,7 @@ from distglm.errors import DistGLMError
 from distglm.storage.addresses import Options, public_address, without_secrets
 from distglm.storage.folders import Folder, Stat, in_parallel, join
 
+FIRST_PAUSE_SECONDS = 0.05
 PATIENCE_SECONDS = 30.0  # for which a request is repeated, on top of its library's own attempts
 _ABSENT = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 _LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EINVAL, errno.EPERM}
@@ -141,13 +142,13 @@ class RemoteFolder(Folder):
 
     def _request(self, verb: str, key: str, call: Callable[[str], Any], may_be_absent: bool = True) -> Any:
         """Every request here is idempotent, so one whose answer was lost can be sent again."""
-        path, pause, deadline = self.path(key), 0.05, time.monotonic() + PATIENCE_SECONDS
+        path, pause, deadline = self.path(key), FIRST_PAUSE_SECONDS, time.monotonic() + PATIENCE_SECONDS
         while True:
             try:
                 with nullcontext() if self.fs.async_impl else _ONE_AT_A_TIME:
                     return call(path)
             except Exception as error:
-                if may_be_absent and isinstance(error, _ABSENT):
+                if may_be_absent and isinstance(error, _ABSENT) and "bucket does not exist" not in str(error):
                     return None
                 refusal = self._refusal(verb, key, error)
                 if not _is_transient(error) or time.monotonic() > deadline:

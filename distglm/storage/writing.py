@@ -11,7 +11,7 @@ import zarr
 from zarr.codecs import BloscCodec, Crc32cCodec
 
 from distglm.errors import DistGLMError
-from distglm.storage.addresses import Address, Options
+from distglm.storage.addresses import Address, Options, is_url
 from distglm.storage.files import refusing
 from distglm.storage.folders import Folder
 from distglm.storage.inventory import EMPTY, Inventory
@@ -26,7 +26,11 @@ _CHUNK_BYTES = 8 * 2**20
 def check_target(path: Address, overwrite: bool, storage_options: Options = None) -> None:
     """Refuse a place where a store can't or mustn't be written. Call it before the heavy work."""
     with refusing("write", path):
-        _prepared(path, storage_options).require_replaceable(overwrite)
+        site = _prepared(path, storage_options)
+        site.require_replaceable(overwrite)
+        if is_url(path):
+            with site.writer():
+                pass  # only a write shows that the server allows one
 
 
 def tidy(path: Address, storage_options: Options = None) -> None:

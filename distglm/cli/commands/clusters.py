@@ -63,6 +63,8 @@ def run(args: argparse.Namespace) -> None:
 
     from distglm.findings import clusters
     from distglm.formats.exporting import tests_in, write_table
+    from distglm.storage.addresses import is_url
+    from distglm.storage.uploads import upload
 
     names = ("threshold", "alpha", "min_size", "peaks", "min_distance", "connectivity")
     options = {name: getattr(args, name) for name in names} | atlas_options(args)
@@ -71,5 +73,8 @@ def run(args: argparse.Namespace) -> None:
     ]
     if args.out:
         named = [table.assign(hypothesis=name)[["hypothesis", *table]] for name, table in tables]
-        write_table(pd.concat(named), args.out, args.overwrite)
+        if is_url(args.out):
+            upload(lambda path: write_table(pd.concat(named), path), args.out, args.overwrite)
+        else:
+            write_table(pd.concat(named), args.out, args.overwrite)
     print(*(f"{name}: {describe_clusters(table)}" for name, table in tables), sep="\n\n")

@@ -7,9 +7,7 @@ from distglm.cli.options import add_cluster_options, cluster
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--out", type=Path, default=Path("distglm-demo"), metavar="FOLDER", help="default: distglm-demo"
-    )
+    parser.add_argument("--out", default="distglm-demo", metavar="FOLDER", help="default: distglm-demo")
     parser.add_argument("--overwrite", action="store_true", help="replace the files of an earlier demo")
     add_cluster_options(parser)
 
@@ -20,13 +18,21 @@ def run(args: argparse.Namespace) -> None:
     from distglm.model.persistence import save_analysis
     from distglm.reporting.page import check_page
     from distglm.simulation import simulate_cohort
+    from distglm.storage.addresses import child, is_url, public_address
     from distglm.storage.writing import check_target
 
-    cohort_path, results_path = args.out / "cohort.zarr", args.out / "results.zarr"
+    cohort_path, results_path, report_path = (
+        child(args.out, name) if is_url(args.out) else Path(args.out, name)
+        for name in ("cohort.zarr", "results.zarr", "report.html")
+    )
     check_target(results_path, args.overwrite)
-    report_path = check_page(args.out / "report.html", args.overwrite)
+    page = (
+        public_address(report_path)
+        if is_url(args.out)
+        else check_page(report_path, args.overwrite).resolve().as_uri()
+    )
     with cluster(args):
-        print(f"Simulating a cohort into {cohort_path}", flush=True)
+        print(f"Simulating a cohort into {public_address(cohort_path)}", flush=True)
         dg.save(simulate_cohort(), cohort_path, overwrite=args.overwrite)
         cohort = dg.open(cohort_path)
         print("Fitting (a first run also compiles the kernels)\n", flush=True)
@@ -41,5 +47,5 @@ def run(args: argparse.Namespace) -> None:
         f"{int((found & truth).sum())} were found, with {int((found & ~truth).sum())} false discoveries. "
         f"It has no sex effect.\nIt corrupted the scan of {cohort.attrs['bad_scan']}; "
         f"the lowest mean weight is that of {fit.mean_weight.idxmin().item()}.\n"
-        f"Saved to {results_path}\nOpen the report in a browser: {report_path.resolve().as_uri()}"
+        f"Saved to {public_address(results_path)}\nOpen the report in a browser: {page}"
     )

@@ -8,6 +8,7 @@ import argparse
 from distglm.cli.analysis import add_model_arguments, add_output_arguments, deliver, get_fit
 from distglm.cli.options import cluster
 from distglm.errors import DistGLMError
+from distglm.storage.addresses import public_address
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
         fit = get_fit(args)
         if args.influence:
             dg.save(fit.influence(), args.out, overwrite=args.overwrite)
-            print(f"Saved each observation's influence to {args.out}")
+            print(f"Saved each observation's influence to {public_address(args.out)}")
             return
         (result,) = deliver(args, fit, [fit.diagnostics()])
     dims = fit.specification.grid.dims

@@ -10,6 +10,7 @@ from distglm.cli.analysis import add_output_arguments, check_output, deliver
 from distglm.cli.commands.ingest import add_names, describe, names
 from distglm.cli.options import add_cluster_options, cluster
 from distglm.errors import DistGLMError
+from distglm.storage.addresses import public_address
 
 _PLAIN = (
     "events",
@@ -107,7 +108,7 @@ def run(args: argparse.Namespace) -> None:
             args.bold, contrasts=contrasts, out=args.out if many else args.scans, **options
         )
         if many:
-            print(describe(result, args.out))
+            print(describe(result, public_address(args.out)))
         else:
             tests = deliver(args, result, [result.test(h) for h in args.test])
             print(result.summary(), *map(describe_test, tests), sep="\n\n")

@@ -3,6 +3,7 @@
 import argparse
 
 from distglm.cli.commands.ingest import add_names, add_table_arguments, describe, names, table_options
+from distglm.storage.addresses import public_address
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,4 +34,4 @@ def run(args: argparse.Namespace) -> None:
         replace=args.replace,
         **table_options(args),
     )
-    print(describe(dataset, args.store))
+    print(describe(dataset, public_address(args.store)))

@@ -16,6 +16,7 @@ from distglm.cli.analysis import (
 )
 from distglm.cli.options import cluster
 from distglm.errors import DistGLMError
+from distglm.storage.addresses import public_address
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +41,6 @@ def run(args: argparse.Namespace) -> None:
         if not result["estimate"].chunks:
             print(describe_table(result, fit.specification.grid.dims))
         elif args.out:
-            print(f"Wrote the predictions for {result.attrs['hypothesis']} to {args.out}")
+            print(f"Wrote the predictions for {result.attrs['hypothesis']} to {public_address(args.out)}")
         else:
             raise DistGLMError("These predictions are too many to show. Write them with --out.")

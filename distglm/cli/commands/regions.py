@@ -4,6 +4,7 @@ import argparse
 
 from distglm.cli.commands.ingest import describe
 from distglm.cli.options import add_cluster_options, cluster
+from distglm.storage.addresses import public_address
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,4 +41,8 @@ def run(args: argparse.Namespace) -> None:
         name: getattr(args, name) for name in ("atlas", "labels", "resample", "outcome", "out", "overwrite")
     }
     with cluster(args):
-        print(describe(regions(args.store, masks=args.mask, spheres=args.sphere, **options), args.out))
+        print(
+            describe(
+                regions(args.store, masks=args.mask, spheres=args.sphere, **options), public_address(args.out)
+            )
+        )

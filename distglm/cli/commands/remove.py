@@ -7,6 +7,7 @@ import argparse
 
 from distglm.cli.analysis import add_model_arguments, get_fit
 from distglm.cli.options import cluster
+from distglm.storage.addresses import public_address
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
         fit = get_fit(args, lambda design, _: chosen_terms(args.terms, design))
         adjusted = fit.remove(args.terms)
         dg.save(adjusted, args.out, overwrite=args.overwrite)
-    print(f"Removed {adjusted.attrs['hypothesis']}; saved to {args.out}")
+    print(f"Removed {adjusted.attrs['hypothesis']}; saved to {public_address(args.out)}")
     for name in fit.specification.design.formula.outcomes:
         if failed := int((adjusted[f"{name}_status"] > Status.MASKED).sum()):
             print(f"{failed} outcomes of {name} could not be adjusted and are NaN; see {name}_status")

@@ -10,6 +10,7 @@ from distglm.cli.analysis import read_data
 from distglm.cli.commands.clusters import add_atlas_arguments, atlas_options
 from distglm.cli.commands.ingest import add_table_arguments
 from distglm.cli.options import add_cluster_options, cluster
+from distglm.storage.addresses import public_address
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +34,6 @@ def run(args: argparse.Namespace) -> None:
     options = {
         name: getattr(args, name) for name in ("title", "alpha", "background", "overwrite")
     } | atlas_options(args)
-    out = args.out or f"{Path(args.results).resolve().stem}.html"
+    out = args.out or f"{Path(public_address(args.results)).resolve().stem}.html"
     with cluster(args):
         print(report(args.results, out, data=read_data(args) if args.data else None, **options))

@@ -75,7 +75,7 @@ def permute(
         6, 18 or 26; a matrix of neighbours, or one for each of some dimensions; the dimensions whose ends
         touch; and ``"area"`` or ``"count"``. The defaults follow from the data's geometry.
     checkpoint
-        A file that is written as the run goes. The same call resumes from it, and a larger `n` extends it.
+        A file or URL, written as the run goes. The same call resumes from it, and a larger `n` extends it.
 
     Returns
     -------
