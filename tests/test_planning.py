@@ -10,6 +10,7 @@ from zarr.storage import LocalStore
 
 import distglm as dg
 from distglm import settings
+from distglm.cli import main
 from distglm.engine import permutation
 from distglm.engine.graph import Graph
 from tests.support import CountingStore, cohort, small_blocks
@@ -104,3 +105,35 @@ def test_gathering_maps_takes_few_tasks_on_many_workers(tmp_path, graphs, monkey
     names = Counter(key[0].rpartition("-")[0] for key in graphs[-1].tasks)
     assert names["part-of-maps"] == 4 * names["map-maxima"]
     xr.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dims", [("obs", "u", "v"), ("v", "obs", "u")])
+def test_a_lone_chunk_is_read_once_and_shared_among_tasks(tmp_path, graphs, dims):
+    data = cohort(60, (30, 40), missing=0.01).transpose(*dims)
+    dg.save(data.chunk(-1), tmp_path / "data.zarr")
+    counting = CountingStore(LocalStore(tmp_path / "data.zarr", read_only=True))
+    with small_blocks("64 KiB"):
+        fit = dg.fit(FORMULA, dg.open(counting))
+        assert counting.chunk_reads("y") == [1] and len(graphs[-1]._work) > 4
+        assert "a task must read it whole" in dg.plan(FORMULA, dg.open(counting)).advice[0]
+        xr.testing.assert_allclose(fit.residuals.compute(), dg.fit(FORMULA, data).residuals.compute())
+
+
+def test_the_command_plans_a_job_on_its_cluster_and_starts_nothing(tmp_path, capsys):
+    store(tmp_path, (60, 100))
+    job = tmp_path / "job.toml"
+    job.write_text(
+        '[data]\npath = "data.zarr"\n[model]\nformula = "y ~ age"\nrobust = "huber"\n'
+        '[[tests]]\nanalysis = "permute"\nhypothesis = "age"\nn = 300\n[output]\npath = "out.zarr"\n'
+        '[cluster]\nkind = "slurm"\nworkers = 4\nthreads = 3\nmemory = "1 GB"\n'
+    )
+    assert main(["plan", str(job)]) == 0
+    printed = capsys.readouterr().out
+    assert all(
+        part in printed for part in ("robust fit", "300 shuffles", "3 threads", "Block size: 32.00 MiB")
+    )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["data.zarr", "job.toml"]
+    flags = ["--robust=huber", "-n300", "--workers=4", "--threads=3", "--memory=1GB"]
+    assert main(["plan", str(tmp_path / "data.zarr"), "y ~ age", *flags]) == 0
+    assert capsys.readouterr().out == printed
+    assert main(["plan", str(job), "--robust=huber"]) == main(["plan", str(tmp_path / "data.zarr")]) == 2

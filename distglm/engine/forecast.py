@@ -12,6 +12,7 @@ from distglm.engine.design_rows import DesignRows, HeldDesign
 from distglm.engine.passes import moment_bytes, row_groups
 from distglm.engine.plan import Plan
 from distglm.engine.rechunk import Rechunking, Staged
+from distglm.engine.source import Source
 
 _FETCH_BYTES = 16 * 2**20  # of small chunks at a time
 _VALUES_PER_OUTCOME = 10  # in a Solution, besides the coefficients
@@ -46,10 +47,9 @@ def summary_bytes(design: DesignRows, n_outcomes: int, own_roots: bool) -> int:
     return n_outcomes * (8 * (rank + _VALUES_PER_OUTCOME) + own_roots * 4 * rank * (rank + 1))
 
 
-def chunk_shape(plan: Plan) -> tuple[int, ...] | None:
+def chunk_shape(source: Source) -> tuple[int, ...] | None:
     """Of the largest stored chunk, observations first."""
-    edges = plan.source.edges
-    return None if edges is None else tuple(int(np.diff(along).max()) for along in edges)
+    return source.edges and tuple(int(np.diff(along).max()) for along in source.edges)
 
 
 def panels_after(plan: Plan) -> tuple[list[Pass], Plan]:
@@ -68,7 +68,9 @@ def on_panels(name: str, plan: Plan, design: DesignRows, effort: float, own_root
     most = max(sum(strip.index.size for strip in group) for group in groups)
     # Summaries are built from as large temporaries, joined, and then sent.
     memory = _reading(plan) + 6 * summary_bytes(design, most, own_roots)
-    return Pass(name, "panels", len(groups), _bytes_read(plan), memory, _design_bytes(design))
+    return Pass(
+        name, "panels", len(groups), _bytes_read(plan), memory, _design_bytes(design) + 2 * plan.read_whole
+    )
 
 
 def on_rows(name: str, plan: Plan, design: DesignRows) -> Pass:
@@ -90,7 +92,7 @@ def shuffling(plan: Plan, design: DesignRows, n_shuffles: int, mapwise: bool, th
         longest = permutation.round_of_maps(plan.n_outcomes, 4, threads)
         rounds = math.ceil(n_shuffles / longest)
         memory += min(4 * plan.n_outcomes * n_shuffles // threads, settings.block_bytes())
-    cost = len(groups), _bytes_read(plan), memory, 3 * _design_bytes(design)
+    cost = len(groups), _bytes_read(plan), memory, 3 * _design_bytes(design) + 2 * plan.read_whole
     repeats = f"{rounds} times" if rounds > 1 else "again for each share of the shuffles"
     return [
         Pass("observe", "panels", *cost),
@@ -111,7 +113,7 @@ def _reading(plan: Plan) -> int:
     rows = _height(plan) * plan.source.itemsize
     block = rows * max(strip.width for strip in plan.strips)
     picked = rows * max(strip.index.size * (strip.inside is not None) for strip in plan.strips)
-    if (chunks := chunk_shape(plan)) is None or isinstance(plan.source.data, Staged):
+    if (chunks := chunk_shape(plan.source)) is None or isinstance(plan.source.data, Staged):
         return block + picked
     chunk = math.prod(chunks) * plan.source.itemsize
     return block + max(picked, min(max(chunk, _FETCH_BYTES), block) + chunk * (chunk < block))

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -66,11 +66,15 @@ class Reader:
 
 @dataclass(frozen=True)
 class Plan:
-    """With one slab, each strip is a panel: all its observations fit in a task."""
+    """With one slab, each strip is a panel: all its observations fit in a task.
+
+    `read_whole` is the size of a lone stored chunk, which one task reads and many then share.
+    """
 
     source: Source
     strips: Sequence[Strip]
     slabs: Sequence[slice]
+    read_whole: int = 0
 
     @property
     def n_outcomes(self) -> int:
@@ -117,7 +121,11 @@ def make_plan(
     height = min(n_obs, max_rows or n_obs)
     width = max(_STRIP_BYTES / effort**0.5 / (height * source.itemsize), _STRIP_OUTCOMES)
     width = min(width, budget / (height * source.itemsize))
-    edges = _coarsened(source, max(int(width), 1))
+    width, read_whole = max(int(width), 1), 0
+    if _is_one_chunk(source) and max_rows is None and math.prod(source.shape[1:]) > 4 * width:
+        source = source.divided(((0, n_obs), *_coarsened(replace(source, edges=None), width)))
+        read_whole = math.prod(source.shape) * source.itemsize
+    edges = _coarsened(source, width)
     strips = list(strips_of(edges, mask))
     widest = math.prod(int(np.diff(along).max()) for along in edges)
     height = min(height, max(budget // (widest * source.itemsize), 1))
@@ -125,7 +133,13 @@ def make_plan(
         source,
         strips,
         slices(_merged(source.edges[0], height) if source.edges else even_edges(n_obs, height)),
+        read_whole,
     )
+
+
+def _is_one_chunk(source: Source) -> bool:
+    plain = type(source) is Source and source.streams and source.edges is not None
+    return plain and all(len(along) == 2 for along in source.edges or ())
 
 
 def strips_of(edges: Sequence[Edges], mask: np.ndarray | None, skip_empty: bool = True) -> Iterator[Strip]:

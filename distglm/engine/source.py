@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array
@@ -76,6 +76,11 @@ class Source:
         """Whether a task reads its window piece by piece, rather than receiving all of it."""
         return not isinstance(self.data, dask.array.Array)
 
+    def divided(self, edges: tuple[Edges, ...]) -> "Source":
+        """A stored array that one task reads whole, and hands on in pieces."""
+        chunks = tuple(tuple(np.diff(edges[self.axes.index(axis)]).tolist()) for axis in range(len(edges)))
+        return replace(self, data=sliced(self.data, -1).rechunk(chunks, method="tasks"), edges=edges)
+
     def window(self, graph: Graph, box: Box) -> Task | Window:
         """A task argument that arrives as a Window covering `box`."""
         if self.edges is None:
@@ -139,6 +144,11 @@ def _window_of_blocks(
     for k, block in enumerate(blocks):
         nested[k] = block
     return Window(blocks[0] if len(blocks) == 1 else np.block(nested.reshape(counts).tolist()), axes, origin)
+
+
+def sliced(stored: Any, chunks: Any) -> dask.array.Array:
+    """The Dask array whose `_stored_array` this is."""
+    return dask.array.from_array(stored, chunks, name=False, asarray=True, meta=np.empty(0, stored.dtype))
 
 
 def _stored_array(array: dask.array.Array) -> Any:
