@@ -20,17 +20,11 @@ def cluster(args: argparse.Namespace) -> Iterator[None]:
         return
     if args.workers is not None and args.workers < 1:
         raise DistGLMError(f"--workers must be at least 1; got {args.workers}.")
-    from distributed import Client
+    from distglm.jobs.clusters import ClusterSettings, connect
 
-    local = {
-        "n_workers": args.workers,
-        "threads_per_worker": 1,
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-    }
-    try:
-        client = Client(args.scheduler) if args.scheduler else Client(**local)
-    except (OSError, ValueError) as error:
-        raise DistGLMError(f"Can't reach the Dask cluster: {error}") from error
-    with client:
+    if args.workers:
+        settings = ClusterSettings(kind="local", workers=args.workers)
+    else:
+        settings = ClusterSettings(kind="scheduler", address=args.scheduler.strip() or None)
+    with connect(settings):
         yield
