@@ -1,5 +1,6 @@
 """Find a model's variables in the user's data, and strip their labels for the engine."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,8 +11,9 @@ import pandas as pd
 import xarray as xr
 
 from distglm.engine.design_rows import Table, fits_in_memory
+from distglm.engine.row_ranges import source_rows, table_rows
 from distglm.engine.source import LayeredSource, Source
-from distglm.errors import DistGLMError, listing, unknown
+from distglm.errors import DistGLMError, DistGLMWarning, listing, unknown
 from distglm.model.error_models import ErrorModel
 from distglm.model.expressions import Expression, checked, syntax_tree
 from distglm.model.formula import Formula
@@ -31,6 +33,8 @@ class ModelData:
         The levels of the variables that are known to be factors.
     absent_chunks
         For the variables in another program's store that lack some.
+    names
+        Of all the variables that are read.
     """
 
     variables: Variables
@@ -41,6 +45,16 @@ class ModelData:
     declared: Mapping[str, list]
     grid: Grid
     absent_chunks: dict[str, int]
+    names: tuple[str, ...]
+
+    def rows(self, rows: slice) -> "ModelData":
+        """With only these rows of the outcome and the table. `variables` stays whole."""
+        return replace(self, outcome=source_rows(self.outcome, rows), table=table_rows(self.table, rows))
+
+    def warn_of_absent_chunks(self) -> None:
+        for name, count in self.absent_chunks.items():
+            message = f"{count} chunks of {name!r} are absent from the store and read as its fill value."
+            warnings.warn(message, DistGLMWarning, stacklevel=4)
 
     def like_outcome(self, values: Any, name: str) -> xr.DataArray:
         """Label an array that has the observations first."""
@@ -54,11 +68,7 @@ class ModelData:
     def observation_coords(self) -> dict[Any, xr.Variable]:
         """With the subject ids and visits, even where those are data variables."""
         dataset = self.variables.dataset
-        names = [
-            *dataset.coords,
-            dataset.attrs.get("subject_id"),
-            *np.ravel(dataset.attrs.get("visit", ())).tolist(),
-        ]
+        names = [*dataset.coords, *self.variables.row_keys(self.dim)]
         return {
             name: dataset.variables[name]
             for name in names
@@ -96,7 +106,9 @@ def bind(
     weights: str | None,
     cluster: str | None = None,
     errors: ErrorModel | None = None,
+    hold: bool = True,
 ) -> ModelData:
+    """A short table is read now, if `hold`."""
     names = [
         *formula.variables,
         *filter(None, (formula.absorbed, cluster)),
@@ -135,10 +147,11 @@ def bind(
         dim,
         tuple(map(str, outcome.dims)),
         source,
-        table.loaded() if fits_in_memory(table.n_obs, len(columns)) else table,
+        table.loaded() if hold and fits_in_memory(table.n_obs, len(columns)) else table,
         {name: list(column.attrs["levels"]) for name, column in columns.items() if "levels" in column.attrs},
         Grid.of(variables.dataset, outcome, dim, extra),
         absent,
+        tuple(dict.fromkeys(names)),
     )
 
 
@@ -222,10 +235,9 @@ def _observation_dim(
         raise DistGLMError(
             f"The predictors must all lie along {repr(dim) if dim else 'one dimension'}; found {found}."
         )
-    subject_id = variables.dataset.attrs.get("subject_id", "")
     if not candidates and (outcome.ndim == 1 or variables.frame is not None):
         candidates = {outcome.dims[0]}
-    if not candidates and subject_id in variables:
+    if not candidates and (subject_id := variables.subject_id()):
         candidates = set(variables[subject_id].dims)
     if not candidates:
         raise DistGLMError(f"Say which of {listing(outcome.dims)} holds the observations, with dim= (--dim).")

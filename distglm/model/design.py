@@ -74,6 +74,8 @@ class Design:
         For each term, the groups of columns that it adds to the earlier terms.
     means
         Of the numeric variables over the rows used. A long table without factors is not surveyed for them.
+    orders
+        The order that the data declared for a factor's levels, used or not. It places levels that come later.
     """
 
     formula: Formula
@@ -82,6 +84,7 @@ class Design:
     states: Mapping[str, Any]
     products: tuple[tuple[Product, ...], ...]
     means: Mapping[str, float] = field(default_factory=dict)
+    orders: Mapping[str, tuple] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -105,25 +108,21 @@ class Design:
             "states": self.states,
             "products": self.products,
             "means": self.means,
+            "orders": self.orders,
         }
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Design":
-        levels = {name: tuple(values) for name, values in record["levels"].items()}
+        levels, orders = (
+            {name: tuple(each) for name, each in record[key].items()} for key in ("levels", "orders")
+        )
         products = tuple(tuple(tuple(map(tuple, product)) for product in term) for term in record["products"])
         formula = parse(record["formula"], record["variables"])
         formula = replace(
             formula, varying=tuple(record["varying"]), varying_weights=record["varying_weights"]
         )
         formula = formula.absorbing(record["absorbed"]) if record["absorbed"] else formula
-        return cls(
-            formula,
-            record["weights"],
-            levels,
-            record["states"],
-            products,
-            record["means"],
-        )
+        return cls(formula, record["weights"], levels, record["states"], products, record["means"], orders)
 
     @cached_property
     def term_names(self) -> list[str]:
@@ -220,6 +219,12 @@ class Design:
         all_x[:, keep], all_scale[keep] = x, scale
         return all_x, all_scale
 
+    def build_shared(self, columns: Columns, n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """As `build`, with 0 in the columns that a varying predictor multiplies."""
+        x, scale = self.build(columns, n_rows)
+        x[self.layers > 0] = 0.0
+        return x, scale
+
     @cached_property
     def _plain_variables(self) -> set[str] | None:
         """The variables, if every predictor is a plain number, so that its gaps reach the design."""
@@ -231,7 +236,10 @@ class Design:
         values = {
             name: each.expression.evaluate(columns, self.states) for name, each in self.formula.shared.items()
         }
-        values |= dict.fromkeys(self.formula.varying, np.ones(n_rows))
+        return self.matrix_of(values | dict.fromkeys(self.formula.varying, np.ones(n_rows)), n_rows)
+
+    def matrix_of(self, values: Mapping[str, np.ndarray], n_rows: int) -> np.ndarray:
+        """X' from each predictor's values."""
         codes = {name: self._codes(name, values[name]) for name in self.levels}
         x = np.empty((self.n_columns, n_rows))
         with np.errstate(all="ignore"):

@@ -29,6 +29,7 @@ from distglm.model.hypothesis import resolve
 from distglm.model.origin import Origin
 from distglm.model.resampling.permutation import permute
 from distglm.model.specification import FEATURES, Specification
+from distglm.model.updating import update
 
 
 class Fit:
@@ -174,6 +175,7 @@ class Fit:
     permute = permute
     smoothness = smoothness
     rft = rft
+    update = update
 
     def summary(self) -> summary.Summary:
         """The coefficient table for one outcome, or an overview of many."""

@@ -1,6 +1,6 @@
 """`dg.fit`: check the request, then choose and run the estimator."""
 
-import warnings
+from dataclasses import replace
 from typing import Any
 
 import xarray as xr
@@ -9,8 +9,10 @@ from distglm.engine.least_squares import fit_least_squares
 from distglm.engine.robust import calibration_rows, fit_robust
 from distglm.engine.sandwich import fit_sandwich
 from distglm.engine.summaries import Summaries
-from distglm.errors import DistGLMError, DistGLMWarning, listing, unknown
+from distglm.errors import DistGLMError, listing, unknown
 from distglm.kernels.absorption import Absorption
+from distglm.kernels.combining import about_the_mean
+from distglm.kernels.rebasing import level_of
 from distglm.kernels.robust import Robust
 from distglm.kernels.sandwich import CLUSTERED, UNCLUSTERED, Sandwich
 from distglm.kernels.solution import Solution
@@ -19,10 +21,12 @@ from distglm.model.data import bind, with_varying
 from distglm.model.error_models import ErrorModel
 from distglm.model.fitted import Fit
 from distglm.model.formula import parse
-from distglm.model.origin import Origin
+from distglm.model.growth.batch import dependence_in
+from distglm.model.growth.roster import Ids, Roster, id_names
+from distglm.model.origin import Origin, snapshot_of
 from distglm.model.problem import make_problem
 from distglm.model.specification import FEATURES, Specification
-from distglm.model.survey import RowCounts, count_rows, learn_design
+from distglm.model.survey import count_rows, learn_design, rows_fitted
 from distglm.model.variables import Data, Variables
 
 
@@ -140,7 +144,8 @@ class Model:
             count_rows(self.data.table, weights)
             beside = f" beside the absorbed {parsed.absorbed!r}" if parsed.absorbed else ""
             raise DistGLMError(f"No column of the design varies{beside}: {listing(self.design.names)}.")
-        if not (isinstance(errors, str) and errors == "independent"):
+        self._independent = isinstance(errors, str) and errors == "independent"
+        if not self._independent:
             groupings = self.errors.dependent_within(self.data) if self.errors else []
             groupings += [grouping.codes(self.data.table, cluster)] if cluster else []
             grouping.refuse_repeated_ids(self.data, self.design, groupings)
@@ -148,17 +153,14 @@ class Model:
             grouping.check_clusters(self.data, self.design, cluster, self.vcov)
 
     def fit(self) -> Fit:
-        data = self.data
-        for name, count in data.absent_chunks.items():
-            message = f"{count} chunks of {name!r} are absent from the store and read as its fill value."
-            warnings.warn(message, DistGLMWarning, stacklevel=3)
+        data, design = self.data, self.design
+        data.warn_of_absent_chunks()
+        can_grow = not (self.robust or self.vcov or self.errors or design.formula.absorbed)
+        origin = Origin.of(data, self.problem, snapshot_of(data) if can_grow else None)
         summaries, extras = self._estimate()
-        rows, total = self._rows, data.table.n_obs
-        if rows is None:
-            complete = max(summaries.map("counting rows", _most_rows)) == total
-            rows = RowCounts(total, total, {}) if complete else count_rows(data.table, self.design.weights)
+        rows = self._rows or rows_fitted(data.table, design.weights, summaries)
         specification = Specification(
-            self.design,
+            design,
             self.basis,
             data.grid,
             data.dim,
@@ -169,7 +171,19 @@ class Model:
             self.cluster,
             self.errors,
         )
-        return Fit(specification, summaries, extras, Origin.of(data, self.problem))
+        if can_grow:
+            names = id_names(data)
+            roster = Roster.of(data.table, names, Ids.read(data, names) if names else None, self._independent)
+            dependence = dependence_in(design, data.table, self.basis)
+            specification = replace(specification, roster=roster, dependence=dependence)
+            # Saving does this to every part. Doing it now keeps a loaded fit identical to this one.
+            level = level_of(self.basis)
+            parts = [
+                about_the_mean(part, level) if isinstance(part, Solution) else part
+                for part in summaries.parts
+            ]
+            summaries = replace(summaries, parts=parts)
+        return Fit(specification, summaries, extras, origin)
 
     def _estimate(self) -> tuple[Summaries, dict[str, xr.DataArray]]:
         if self.errors:
@@ -225,7 +239,3 @@ def _refuse_combinations(**features: object) -> None:
     present = [name for name, value in features.items() if value]
     if len(present) > 1 and present != ["sandwich", "absorbed"]:
         raise DistGLMError(f"A fit can't combine {' and '.join(FEATURES[name] for name in present)}.")
-
-
-def _most_rows(solution: Solution) -> int:
-    return int(solution["n"].max())

@@ -17,7 +17,6 @@ from distglm.model.formula import Formula
 from distglm.model.survey import looks_numeric
 from distglm.model.variables import Variables
 
-_SUBJECT_DIMENSIONS = ("subject", "subject_id", "participant", "participant_id")
 _MOST_EXPANDED_LEVELS = 500
 _SAMPLED_ROWS = 200_000
 
@@ -57,19 +56,23 @@ def _nested(inner: np.ndarray, outer: np.ndarray) -> bool:
     return bool((pd.Series(outer).groupby(inner).nunique() <= 1).all())
 
 
+def has_own_effects(design: Design, variable: str) -> bool:
+    """Whether the variable is absorbed, or makes a factor."""
+    factors = (design.formula.predictors[name].expression.variables for name in design.levels)
+    return variable == design.formula.absorbed or any(variable in each for each in factors)
+
+
 def refuse_repeated_ids(data: ModelData, design: Design, groupings: list[np.ndarray]) -> None:
     """Repeated measures taken as independent give p-values that are far too small.
 
     The model allows for dependence within the groups of each of `groupings`.
     """
-    variables, formula = data.variables, design.formula
-    name = variables.dataset.attrs.get("subject_id", data.dim if data.dim in _SUBJECT_DIMENSIONS else "")
-    modelled = {
-        variable for factor in design.levels for variable in formula.predictors[factor].expression.variables
-    }
-    if name not in variables or name in {*modelled, formula.absorbed} or variables[name].dims != (data.dim,):
+    name = data.variables.subject_id(data.dim)
+    if name is None or has_own_effects(design, name):
         return
-    ids = pd.Series(np.asarray(variables[name].values))
+    ids = pd.Series(
+        np.asarray(data.variables[name].values)[-data.table.n_obs :]
+    )  # an update's rows are the last
     if ids.is_unique:
         return
     used = _used_rows(data, design)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,19 @@ import xarray as xr
 
 from distglm import __version__, settings
 from distglm.engine.graph import Graph
-from distglm.engine.summaries import Part, StoredPart, Summaries, store_part
+from distglm.engine.summaries import Part, StoredPart, Summaries, loaded, store_part
 from distglm.errors import DistGLMError
 from distglm.kernels.basis import Basis, Centring
+from distglm.kernels.combining import about_the_mean
+from distglm.kernels.rebasing import level_of
 from distglm.kernels.robust import Robust
 from distglm.kernels.solution import Solution
 from distglm.model import error_models
 from distglm.model.design import Design
 from distglm.model.fitted import Fit
 from distglm.model.grid import Grid
+from distglm.model.growth.pieces import Piece
+from distglm.model.growth.roster import Roster
 from distglm.model.origin import Origin
 from distglm.model.specification import Specification
 from distglm.model.survey import RowCounts
@@ -81,7 +85,7 @@ def load(
     path: Location,
     *,
     group: str = "",
-    data: Data | None = None,
+    data: Data | list[Data] | None = None,
     storage_options: dict[str, Any] | None = None,
 ) -> xr.Dataset | Fit:
     """Return what `save` wrote: a lazy, checked Dataset, or a Fit.
@@ -92,6 +96,7 @@ def load(
         In a store from ``distglm fit``, ``"fit"`` gives the Fit and ``"tests/2"`` the second test.
     data
         The Fit's data, if they have moved or were never in a store. Only residuals and the like need them.
+        For an updated or merged fit they can be a list, which together holds each row once.
     """
     store = OpenStore.at(path, storage_options)
     if store.manifest is not None and (group == FIT_GROUP or (not group and store.manifest.kind == "fit")):
@@ -116,12 +121,18 @@ def _write_fit(fit: Fit, store: Path) -> None:
         write_dataset(extra.to_dataset(name=name), store, f"{FIT_GROUP}/extras/{name}")
     arrays = {**asdict(basis.centring), "kept": basis.kept, "transform": basis.transform, "null": basis.null}
     write_arrays(arrays, store, f"{FIT_GROUP}/basis")
+    roster = None
+    if specification.roster is not None and specification.dependence is not None:
+        roster, hashes = specification.roster.to_record()
+        write_arrays({**hashes, "dependence": specification.dependence}, store, f"{FIT_GROUP}/growth")
     write_arrays({}, store, f"{FIT_GROUP}/parts")
-    graph, parts = Graph("saving"), []
+    graph, parts, level = Graph("saving"), [], level_of(basis) if roster else 0.0
     for number, piece in enumerate(fit.summaries.pieces()):
-        call = (store_part, piece, store, f"{FIT_GROUP}/parts/{number}")
+        call = (_store_shareable, piece, level, store, f"{FIT_GROUP}/parts/{number}")
         parts.append(
-            store_part(*call[1:]) if isinstance(piece, Solution) else graph.work("save-summaries", *call)
+            _store_shareable(*call[1:])
+            if isinstance(piece, Solution)
+            else graph.work("save-summaries", *call)
         )
     copied = iter(graph.run([part for part in parts if not isinstance(part, StoredPart)]))
     stored = [part if isinstance(part, StoredPart) else next(copied) for part in parts]
@@ -143,13 +154,19 @@ def _write_fit(fit: Fit, store: Path) -> None:
             "errors": specification.errors
             and [type(specification.errors).__name__, specification.errors.to_json()],
             "source": fit.origin.address,
+            "snapshot": fit.origin.snapshot,
+            "roster": roster,
             "parts": [(part.first, part.last) for part in stored],
             "extras": list(fit.extras),
         },
     )
 
 
-def _read_fit(store: OpenStore, data: Data | None) -> Fit:
+def _store_shareable(part: Part, level: float, store: Path, group: str) -> StoredPart:
+    return store_part(about_the_mean(loaded(part), level), store, group)
+
+
+def _read_fit(store: OpenStore, data: Data | list[Data] | None) -> Fit:
     record: dict[str, Any] = store.group(FIT_GROUP).attrs.asdict()
     arrays = store.read_arrays(f"{FIT_GROUP}/basis")
     basis = Basis(Centring(arrays.pop("constant"), arrays.pop("means")), noise=record["noise"], **arrays)
@@ -166,6 +183,12 @@ def _read_fit(store: OpenStore, data: Data | None) -> Fit:
         record["cluster"],
         record["errors"] and error_models.named(record["errors"][0]).from_json(record["errors"][1]),
     )
+    if record["roster"] is not None:
+        hashes = store.read_arrays(f"{FIT_GROUP}/growth")
+        dependence = hashes.pop("dependence")
+        specification = replace(
+            specification, roster=Roster.from_record(record["roster"], hashes), dependence=dependence
+        )
     stored = [StoredPart(store, f"{FIT_GROUP}/parts/{k}", *ends) for k, ends in enumerate(record["parts"])]
     size = sum(
         np.prod(array.shape) * array.dtype.itemsize
@@ -174,4 +197,6 @@ def _read_fit(store: OpenStore, data: Data | None) -> Fit:
     )
     parts: Sequence[Part] = [part.load() for part in stored] if size <= settings.summary_bytes() else stored
     extras = {name: store.dataset(f"{FIT_GROUP}/extras/{name}")[name].compute() for name in record["extras"]}
-    return Fit(specification, Summaries.of(parts), extras, Origin(record["source"], data))
+    given = [] if data is None else data if isinstance(data, list | tuple) else [data]
+    origin = Origin(record["source"], [Piece(each) for each in given], snapshot=record["snapshot"])
+    return Fit(specification, Summaries.of(parts), extras, origin)

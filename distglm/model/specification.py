@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from distglm.kernels.basis import Basis
 from distglm.kernels.robust import Robust
 from distglm.model.design import Design
 from distglm.model.error_models import ErrorModel
 from distglm.model.grid import Grid
+from distglm.model.growth.roster import Roster
 from distglm.model.survey import RowCounts
 
 FEATURES = {
@@ -23,6 +26,8 @@ FEATURES = {
 
 @dataclass(frozen=True)
 class Specification:
+    """Only a fit that can take more rows has a `roster`, and a `dependence` as in `kernels.rebasing`."""
+
     design: Design
     basis: Basis
     grid: Grid
@@ -33,6 +38,8 @@ class Specification:
     vcov: str | None = None
     cluster: str | None = None
     errors: ErrorModel | None = None
+    roster: Roster | None = None
+    dependence: np.ndarray | None = None
 
     @property
     def features(self) -> frozenset[str]:

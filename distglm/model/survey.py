@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,9 @@ import numpy as np
 import pandas as pd
 
 from distglm.engine.design_rows import Columns, Table
+from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError, listing
+from distglm.kernels.solution import Solution
 from distglm.model.design import Design, RowFilter, not_finite
 from distglm.model.expressions import Expression
 from distglm.model.formula import Formula, Predictor
@@ -33,7 +35,7 @@ class RowCounts:
 
 
 @dataclass(frozen=True)
-class _Findings:
+class Findings:
     used: int
     dropped_by: Counter
     values: dict[str, Counter]
@@ -42,6 +44,10 @@ class _Findings:
 
     def counts(self, table: Table) -> RowCounts:
         return RowCounts(table.n_obs, self.used, dict(self.dropped_by), self.log_weights)
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: total / self.used for name, total in self.totals.items()}
 
 
 def is_text(table: Table, name: str) -> bool:
@@ -56,10 +62,7 @@ def learn_design(
     `declared` gives the order of the levels of variables that are known to be factors.
     """
     factors = {name: each for name, each in formula.shared.items() if _is_factor(each, table, declared)}
-    as_numbers = [name for each in formula.shared.values() for name in each.expression.used_as_numbers]
-    for name in (*as_numbers, *([weights] if weights else [])):
-        if is_text(table, name):
-            _refuse_text(name, table.head(100_000)[name])
+    require_numbers(formula, table, weights)
     states: dict[str, Any] = {}
     for node in (node for each in formula.shared.values() for node in each.expression.walk()):
         if node.kind == "learned" and node.text not in states:
@@ -67,16 +70,46 @@ def learn_design(
     if not (thorough or factors or weights):
         return Design.of(formula, weights, {}, states), None
     findings = _survey(table, weights, factors, states)
-    levels = {name: _levels(each, findings.values[name], declared) for name, each in factors.items()}
-    design = Design.of(formula, weights, levels, states)
+    orders = {name: order for name, each in factors.items() if (order := declared_order(each, declared))}
+    levels = {
+        name: _levels(each, findings.values[name], orders.get(name, ())) for name, each in factors.items()
+    }
+    design = replace(Design.of(formula, weights, levels, states), means=findings.means, orders=orders)
+    return check_size(design), findings.counts(table)
+
+
+def require_numbers(formula: Formula, table: Table, weights: str | None) -> None:
+    """Refuse text wherever the model calculates with a variable."""
+    as_numbers = [name for each in formula.shared.values() for name in each.expression.used_as_numbers]
+    for name in (*as_numbers, *([weights] if weights else [])):
+        if is_text(table, name):
+            _refuse_text(name, table.head(100_000)[name])
+
+
+def check_size(design: Design) -> Design:
     if design.n_columns > MAX_COLUMNS:
         raise DistGLMError(f"The design has {design.n_columns} columns; the limit is {MAX_COLUMNS}.")
-    means = {name: total / findings.used for name, total in findings.totals.items()}
-    return replace(design, means=means), findings.counts(table)
+    return design
 
 
 def count_rows(table: Table, weights: str | None) -> RowCounts:
     return _survey(table, weights, {}, {}).counts(table)
+
+
+def rows_fitted(table: Table, weights: str | None, summaries: Summaries) -> RowCounts:
+    """Without reading the table, if some outcome used every row."""
+    complete = not weights and max(summaries.map("counting rows", _most_rows)) == table.n_obs
+    return RowCounts(table.n_obs, table.n_obs, {}) if complete else count_rows(table, weights)
+
+
+def _most_rows(solution: Solution) -> int:
+    return int(solution["n"].max())
+
+
+def declared_order(predictor: Predictor, declared: Mapping[str, list]) -> tuple:
+    return (
+        tuple(declared.get(predictor.expression.name, ())) if predictor.expression.kind == "variable" else ()
+    )
 
 
 def _is_factor(predictor: Predictor, table: Table, declared: Mapping[str, list]) -> bool:
@@ -86,12 +119,16 @@ def _is_factor(predictor: Predictor, table: Table, declared: Mapping[str, list])
     )
 
 
+def look_through(
+    table: Table, weights: str | None, factors: Mapping[str, Predictor], states: Mapping[str, Any]
+) -> Findings:
+    return table.scan("checking the predictors", partial(_look, RowFilter(weights), factors, states), _merge)
+
+
 def _survey(
     table: Table, weights: str | None, factors: Mapping[str, Predictor], states: Mapping[str, Any]
-) -> _Findings:
-    findings = table.scan(
-        "checking the predictors", partial(_look, RowFilter(weights), factors, states), _merge
-    )
+) -> Findings:
+    findings = look_through(table, weights, factors, states)
     if findings.used == 0:
         causes = ", ".join(f"{name!r} rules out {count}" for name, count in findings.dropped_by.most_common())
         raise DistGLMError(
@@ -106,7 +143,7 @@ def _look(
     states: Mapping[str, Any],
     columns: Columns,
     n_rows: int,
-) -> _Findings:
+) -> Findings:
     dropped = Counter({name: int(flags.sum()) for name, flags in rows.dropped(columns).items()})
     used, keep = rows.select(columns)
     with np.errstate(invalid="ignore"):
@@ -124,15 +161,15 @@ def _look(
             raise not_finite(name)
         values[name] = Counter(dict(zip(found.tolist(), np.bincount(codes).tolist(), strict=True)))
     return _merge(
-        [_Findings(n_rows if keep is None else int(keep.sum()), dropped, values, totals, log_weights)]
+        [Findings(n_rows if keep is None else int(keep.sum()), dropped, values, totals, log_weights)]
     )
 
 
-def _merge(parts: list[_Findings]) -> _Findings:
+def _merge(parts: list[Findings]) -> Findings:
     values = {name: sum((part.values[name] for part in parts), Counter()) for name in parts[0].values}
     # The levels of a column of measurements would otherwise grow with the rows.
     values = {name: Counter(dict(counts.most_common(MAX_COLUMNS + 1))) for name, counts in values.items()}
-    return _Findings(
+    return Findings(
         sum(part.used for part in parts),
         sum((part.dropped_by for part in parts), Counter()),
         values,
@@ -141,24 +178,33 @@ def _merge(parts: list[_Findings]) -> _Findings:
     )
 
 
-def _levels(predictor: Predictor, counts: Counter, declared: Mapping[str, list]) -> tuple:
-    name, expression = predictor.name, predictor.expression
-    order = predictor.levels or (declared.get(expression.name) if expression.kind == "variable" else None)
-    if order is None and predictor.coding is None:
+def _levels(predictor: Predictor, counts: Counter, order: Sequence) -> tuple:
+    name = predictor.name
+    if not order and predictor.coding is None:
         _refuse_numbers_as_text(name, counts)
-        _refuse_accidental_levels(name, counts)
-    if len(counts) > MAX_COLUMNS:
-        raise DistGLMError(
-            f"The factor {name} has more than {MAX_COLUMNS} levels; it can only be absorbed (absorb=)."
-        )
+        refuse_accidental_levels(name, counts)
     if len(counts) < 2:
         raise DistGLMError(
-            f"The factor {name} has only the level {listing(counts)} in the rows that are used."
+            f"The factor {name} has only the level {listing(counts)} in the rows that are used. If this fit is to "
+            "be merged with others, leave the factor out here, and give each fit's level to dg.merge."
         )
-    if predictor.levels and (unlisted := set(counts) - set(predictor.levels)):
-        raise DistGLMError(f"{name} does not list the level {listing(sorted(unlisted, key=str))}.")
-    known = [level for level in order or () if level in counts]
-    return (*known, *sorted(set(counts) - set(known), key=lambda level: (isinstance(level, str), level)))
+    return ordered_levels(predictor, counts, order)
+
+
+def ordered_levels(predictor: Predictor, found: Collection, order: Sequence) -> tuple:
+    """Those that the formula lists or the data declare come first, and the others are sorted."""
+    if len(found) > MAX_COLUMNS:
+        raise DistGLMError(
+            f"The factor {predictor.name} has more than {MAX_COLUMNS} levels; it can only be absorbed (absorb=)."
+        )
+    if predictor.levels and (unlisted := set(found) - set(predictor.levels)):
+        raise DistGLMError(f"{predictor.name} does not list the level {listing(sorted(unlisted, key=str))}.")
+    known = [level for level in predictor.levels or order if level in found]
+    return (*known, *sorted(set(found) - set(known), key=level_key))
+
+
+def level_key(level: Any) -> tuple[bool, Any]:
+    return isinstance(level, str), level
 
 
 def looks_numeric(distinct: Collection) -> bool:
@@ -184,11 +230,11 @@ def _refuse_numbers_as_text(name: str, counts: Counter) -> None:
         )
 
 
-def _refuse_accidental_levels(name: str, counts: Counter) -> None:
-    stripped = Counter(str(level).strip() for level in counts)
+def refuse_accidental_levels(name: str, levels: Collection) -> None:
+    stripped = Counter(str(level).strip() for level in levels)
     suspects = [
         level
-        for level in counts
+        for level in levels
         if stripped[str(level).strip()] > 1 or str(level).strip().lower() in _MARKERS
     ]
     if suspects:

@@ -13,6 +13,8 @@ from distglm.storage import reading
 
 Data: TypeAlias = xr.Dataset | xr.DataArray | pd.DataFrame | str | os.PathLike | Store
 
+_SUBJECT_DIMENSIONS = ("subject", "subject_id", "participant", "participant_id")
+
 
 class Variables:
     """A Dataset's or a DataFrame's variables by name. A DataFrame's columns are converted only when used."""
@@ -45,6 +47,10 @@ class Variables:
             if isinstance(name, str)
         ]
 
+    @property
+    def source(self) -> xr.Dataset | pd.DataFrame:
+        return self.dataset if self.frame is None else self.frame
+
     def __contains__(self, name: str) -> bool:
         return name in self.columns or name in self.dataset.variables
 
@@ -58,6 +64,21 @@ class Variables:
             raise DistGLMError(f"The data have {column.shape[1]} columns named {name!r}.")
         values, attrs = _from_pandas(column.array)
         return xr.Variable(self.row_dim, values, attrs, fastpath=True)
+
+    def subject_id(self, dim: str | None = None) -> str | None:
+        """The variable that the attribute `subject_id` names, or else the labels of a `dim` named like subjects."""
+        name = self.dataset.attrs.get("subject_id", dim if dim in _SUBJECT_DIMENSIONS else None)
+        return name if self.lies_along(name, dim) else None
+
+    def row_keys(self, dim: str) -> tuple[str, ...]:
+        """The subject id and the visit variables, which tell the rows apart; none without a subject id."""
+        visits = np.ravel(self.dataset.attrs.get("visit", ())).tolist()
+        subject = self.subject_id(dim)
+        return (subject, *(name for name in visits if self.lies_along(name, dim))) if subject else ()
+
+    def lies_along(self, name: Any, dim: str | None) -> bool:
+        """Whether it is a variable of one dimension, and of that one unless `dim` is None."""
+        return name in self and len(dims := self[name].dims) == 1 and dim in (None, *dims)
 
     def one_dimensional(self) -> list[str]:
         return [name for name in self.columns if self.frame is not None or self[name].ndim == 1]
