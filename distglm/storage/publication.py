@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,10 @@ class Site(ABC):
     @abstractmethod
     def stage(self, writer: Writer, amending: bool) -> tuple[Staging, Folder]:
         """A private place to write, for Zarr and for us. When amending, it shows the store's objects."""
+
+    @abstractmethod
+    def watching(self, writer: Writer, arrays: Collection[str]) -> AbstractContextManager[set[str]]:
+        """After the block, the set holds those staged arrays that it deleted, even if it made them again."""
 
     @abstractmethod
     def secure(self, writer: Writer, written: Collection[str]) -> None:

@@ -9,8 +9,8 @@ import errno
 import os
 import shutil
 import sys
-from collections.abc import Collection, Hashable
-from contextlib import suppress
+from collections.abc import Collection, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from distglm.storage.publication import Site
 from distglm.storage.turns import Writer, Writers
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_WITNESS = ".kept"
 _NO_EXCHANGE = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM}
 
 
@@ -57,6 +58,18 @@ class LocalSite(Site):
         if amending:
             shutil.copytree(self.path, staging, copy_function=_link)
         return staging, LocalFolder(staging)
+
+    @contextmanager
+    def watching(self, writer: Writer, arrays: Collection[str]) -> Iterator[set[str]]:
+        staging, deleted = self._sibling(writer.name, "partial"), set[str]()
+        for name in arrays:
+            (staging / name / _WITNESS).touch()
+        yield deleted
+        for name in arrays:
+            try:
+                (staging / name / _WITNESS).unlink()
+            except FileNotFoundError:
+                deleted.add(name)
 
     def secure(self, writer: Writer, written: Collection[str]) -> None:
         staging = self._sibling(writer.name, "partial")

@@ -10,7 +10,8 @@ import itertools
 import json
 import posixpath
 import time
-from collections.abc import Callable, Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote, unquote
@@ -39,11 +40,15 @@ class Overlay(Folder):
         return str(self.base)
 
     def get(self, key: str, start: int | None = None, stop: int | None = None) -> bytes | None:
-        found = self.staged.get(key, start, stop)
-        return found if found is not None or not self._shown([key]) else self.base.get(key, start, stop)
+        if (found := self.staged.get(key, start, stop)) is not None:
+            return found
+        found = self.base.get(key, start, stop)
+        return found if found is not None and self._shown([key]) else None
 
     def stat(self, key: str) -> Stat | None:
-        return self.staged.stat(key) or (self.base.stat(key) if self._shown([key]) else None)
+        if found := self.staged.stat(key):
+            return found
+        return found if (found := self.base.stat(key)) and self._shown([key]) else None
 
     def names(self, prefix: str = "") -> list[str]:
         below = self._shown(join(prefix, name) for name in self.base.names(prefix))
@@ -109,6 +114,12 @@ class RemoteSite(Site):
         folder = overlay if amending else overlay.staged
         return as_store(folder, read_only=False), folder
 
+    @contextmanager
+    def watching(self, writer: Writer, arrays: Collection[str]) -> Iterator[set[str]]:
+        yield (deleted := set[str]())
+        removed = self._overlay(writer.name, self.folder).removed()
+        deleted.update(name for name in arrays if any(is_under(name, prefix) for prefix in removed))
+
     def secure(self, writer: Writer, written: Collection[str]) -> None:
         """The server has promised that already."""
 
@@ -157,7 +168,8 @@ class RemoteSite(Site):
         return (read_record(self.folder) or {}).get("pending")
 
     def _overlay(self, name: str, base: Folder) -> Overlay:
-        return Overlay(*(self.folder / f"{WRITERS}/{name}.{kind}" for kind in ("partial", "removed")), base)
+        own = f"{WRITERS}/{name}"
+        return Overlay(self.folder / f"{own}.partial", self.folder / f"{own}.removed", base)
 
 
 def _apply(writer: Writer, step: Callable[[str], None], keys: Collection[str]) -> None:

@@ -69,7 +69,7 @@ def amended_store(path: Address, storage_options: Options = None) -> Iterator[An
     """Yield a writable view of one of our stores, as in `new_store`. Its changes appear at once, or not at all.
 
     Read the store inside the block: the changes are refused if another writer has changed it since the block
-    began. An array that grows must keep its old values, because those who opened it earlier may read on.
+    began. An array that is resized must keep its old values, because those who opened it earlier may read on.
     """
     with refusing("change", path):
         site = _prepared(path, storage_options)
@@ -93,10 +93,11 @@ def amended_store(path: Address, storage_options: Options = None) -> Iterator[An
             except (OSError, ValueError):
                 require_unchanged()  # that is the likely cause, and the clearer message
                 raise
-            yield staging
+            with site.watching(writer, before.arrays) as deleted:
+                yield staging
             after = _inventory(staging, folder)
             after.require_complete(before, site)
-            rewritten = after.rewritten_since(before)
+            rewritten = {*deleted, *after.rewritten_since(before)}
             write_manifest(
                 zarr.open_group(staging), record["kind"], after.arrays, version_of(record), rewritten
             )

@@ -63,7 +63,7 @@ def test_an_amendment_touches_only_what_changes(place):
     grow(place, meanwhile=lambda: which(dg.open(place), OLD))
     after = folder_at(place).objects()
     assert after["y/c/0/0"] == before["y/c/0/0"] and after["y/c/1/0"] != before["y/c/1/0"]
-    assert not any(key.startswith("old/") for key in after)
+    assert not any(key.startswith("old/") or "/." in key for key in after)
     assert zarr.open_group(place, path="_distglm", mode="r").attrs["note"] == "kept"
 
 
@@ -113,6 +113,18 @@ def test_a_dataset_opened_earlier_still_shows_the_rows_that_stayed(place):
         zarr.open_array(store, path="y")[0] = 9.0
     with pytest.raises(dg.DistGLMError, match="after it was opened"):
         early.y.compute()
+
+
+def test_an_array_made_again_does_not_pass_for_one_that_grew(place):
+    with new_store(place, "data") as store:
+        zarr.create_array(store, name="y", data=np.ones(3), chunks=(8,), dimension_names=["obs"])
+    early = dg.open(place)
+    with amended_store(place) as store:
+        zarr.create_array(
+            store, name="y", data=np.arange(5.0), chunks=(8,), dimension_names=["obs"], overwrite=True
+        )
+    with pytest.raises(dg.DistGLMError, match="after it was opened"):
+        early.compute()
 
 
 def test_a_stored_fit_never_shows_the_replacement(place):

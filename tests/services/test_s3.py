@@ -87,7 +87,7 @@ def test_from_images_to_results_by_commands(bucket, tmp_path, monkeypatch):
     assert main(["fit", store, FORMULA, "--test", "age", "--out", out]) == 0
     slopes = np.polyfit(table["age"], values.reshape(6, -1).astype(float), 1)[0]
     np.testing.assert_allclose(np.sort(plain(out)["effect"].values.ravel()), np.sort(slopes), rtol=1e-6)
-    assert main(["clusters", out, "--threshold", "1", "--out", f"{bucket}/clusters.csv"]) == 0
+    assert main(["clusters", out, "--threshold", "0.05", "--out", f"{bucket}/clusters.csv"]) == 0
     assert read_bytes(f"{bucket}/clusters.csv").startswith(b"hypothesis")
     assert not [path for path in tmp_path.iterdir() if path.is_dir()]
 
