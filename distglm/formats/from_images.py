@@ -1,34 +1,40 @@
 """Build a store from image files."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from distglm.errors import DistGLMError, unknown
-from distglm.formats.brain import read_mesh
-from distglm.formats.headers import Header, Layout
-from distglm.formats.images import Opener, naming, read_headers, single_frame
+from distglm.errors import DistGLMError, DistGLMWarning, unknown
+from distglm.formats import coverage
+from distglm.formats.destination import Destination
+from distglm.formats.existing import Existing
+from distglm.formats.headers import Header
+from distglm.formats.images import read_headers
 from distglm.formats.locating import columns_named, files_of_rows
 from distglm.formats.netcdf import is_netcdf
+from distglm.formats.options import Options
 from distglm.formats.participants import (
     OBSERVATION,
+    RECORD,
     Keys,
     Participants,
-    covariates,
     refuse,
     repeats,
     rows_of_frames,
+    storable_columns,
 )
 from distglm.formats.scanning import Placed, scan_images
+from distglm.formats.space import Space
 from distglm.formats.tables import as_text
-from distglm.formats.transposing import create_outcome, fill, scratch_in
+from distglm.formats.transposing import Earlier, scratch_in
 from distglm.geometry import Surface, with_geometry
-from distglm.storage.writing import write_dataset
 
 
 @dataclass(frozen=True)
@@ -40,52 +46,8 @@ class Cohort:
     dim: str = OBSERVATION
 
 
-@dataclass(frozen=True)
-class Space:
-    """The user's mask and mesh."""
-
-    mask: Path | None
-    mesh: Surface | None
-
-    @classmethod
-    def load(cls, mask: str | os.PathLike | None, mesh: str | os.PathLike | None) -> "Space":
-        mask_path = None if mask is None else Path(mask).expanduser().absolute()
-        if mesh is None:
-            return cls(mask_path, None)
-        with naming(path := Path(mesh).expanduser()):
-            return cls(mask_path, read_mesh(path))
-
-    @property
-    def n_vertices(self) -> int | None:
-        return self.mesh.shape[0] if self.mesh else None
-
-    def problems(self, headers: Sequence[Header]) -> list[str]:
-        if not headers:
-            return []
-        layout, problems = headers[0].layout, []
-        if self.mesh and (why := Layout(self.mesh.shape, self.mesh).difference(layout)):
-            problems.append(f"The mesh {why} as the images do.")
-        try:
-            self.inside(layout)
-        except DistGLMError as error:
-            problems.append(str(error))
-        return problems
-
-    def inside(self, layout: Layout) -> np.ndarray:
-        """The C-order indices of the cells in the mask."""
-        if self.mask is None:
-            return np.arange(layout.size)
-        header = Opener(n_vertices=self.n_vertices).header(self.mask)
-        if why := header.layout.difference(layout):
-            raise DistGLMError(f"The mask {self.mask} {why}.")
-        index = np.flatnonzero(np.nan_to_num(single_frame(header)))
-        if not index.size:
-            raise DistGLMError(f"The mask {self.mask} is empty.")
-        return index
-
-
 def cohort_by_row(
-    people: Participants, keys: Keys, specs: Mapping[str, str], opener: Opener, space: Space
+    out: Destination, people: Participants, keys: Keys, specs: Mapping[str, str], space: Space
 ) -> Cohort:
     """Each row names its own files. A file of several frames gives as many observations."""
     ids = [keys.id] if keys.id else []
@@ -95,11 +57,13 @@ def cohort_by_row(
     frame = people.read([*ids, *(spec for spec in specs.values() if spec in people.columns)])
     written = people.as_written([*ids, *fields])
     problems, paths = keys.problems(frame), []
+    if not (wanted := out.new_rows(frame)).all():
+        frame, written = frame[wanted], written[wanted]
     for spec in specs.values():
         found, unfound = files_of_rows(spec, written, people.folder, keys.id)
         paths += found
         problems += unfound or _shared_files(found, frame, keys)
-    headers, unreadable = read_headers(paths, opener)
+    headers, unreadable = read_headers(paths, space.opener)
     refuse(problems + unreadable + space.problems(headers))
     counts = np.reshape([header.n_frames for header in headers], (len(specs), len(frame)))
     refuse(
@@ -123,39 +87,40 @@ def _shared_files(paths: list[Path], frame: pd.DataFrame, keys: Keys) -> list[st
 
 
 def cohort_of_stack(
+    out: Destination,
     paths: Sequence[Path],
     frame: pd.DataFrame | None,
     keys: Keys,
-    in_order: bool,
-    name: str,
-    opener: Opener,
     space: Space,
 ) -> Cohort:
     """The files' frames, one after another, are the observations; the table, if any, is matched to them."""
-    opener = replace(opener, stacked=(keys.id or "",) if len(paths) == 1 or frame is None else None)
+    wanted = None if frame is None else out.new_rows(frame) if keys.id else np.ones(len(frame), bool)
+    opener = replace(space.opener, stacked=(keys.id or "",) if len(paths) == 1 or frame is None else None)
     headers, problems = read_headers(paths, opener)
     refuse(problems + space.problems(headers))
     counts, dim = [header.n_frames for header in headers], headers[0].dim or OBSERVATION
     own, kept = _frame_variables(headers), np.ones(sum(counts), bool)
     if dim in own and (twice := own[dim][own[dim].duplicated()]).size:
         raise DistGLMError(f"The files have the {dim} {str(twice.iloc[0])!r} more than once.")
-    if frame is None:
+    if frame is None or wanted is None:
         if keys.id and keys.id not in own:
             raise unknown("variable", keys.id, own.columns)
-        frame = (
-            own
-            if len(paths) == 1
-            else own.assign(file=pd.Categorical(np.repeat(list(map(str, paths)), counts)))
-        )
+        frame = own
+        if len(paths) > 1 or (out.old and "file" in out.old.columns):
+            frame = own.assign(file=pd.Categorical(np.repeat(list(map(str, paths)), counts)))
     else:
         source = paths[0] if len(paths) == 1 else f"the set of {len(paths)} files"
         labels = _labels(headers, own, keys.id, dim, frame)
-        rows = rows_of_frames(frame, keys, labels, len(kept), in_order, source)
+        rows = rows_of_frames(frame, keys, labels, len(kept), out.options.in_order, source, wanted)
         kept = rows >= 0
         own = own[kept].drop(columns="scan", errors="ignore")
         frame = _beside(frame.iloc[rows[kept]].reset_index(drop=True), own.reset_index(drop=True))
+    if wanted is None or not keys.id:  # only the files name the rows
+        kept[kept.copy()] = wanted = out.new_rows(frame)
+        frame = frame[wanted]
     places = np.split(np.where(kept, np.cumsum(kept) - 1, -1), np.cumsum(counts)[:-1])
-    return Cohort(frame, {name: list(zip(headers, places, strict=True))}, dim)
+    files = [placed for placed in zip(headers, places, strict=True) if (placed[1] >= 0).any()]
+    return Cohort(frame, {out.options.outcome: files}, dim)
 
 
 def _labels(
@@ -185,38 +150,81 @@ def _beside(frame: pd.DataFrame, own: pd.DataFrame) -> pd.DataFrame:
     return frame.assign(**{name: own[name] for name in own if name not in frame})
 
 
-def write_images(store: Path, cohort: Cohort, keys: Keys, space: Space, zeros: str | None) -> None:
+def write_images(store: Any, cohort: Cohort, keys: Keys, space: Space, zeros: str | None) -> None:
+    """Fill a new store that will not be appended to."""
+    add_images(Destination(store, Options(zeros=zeros), grows=False), cohort, keys, space)
+
+
+def add_images(out: Destination, cohort: Cohort, keys: Keys, space: Space) -> None:
     """Read every file once, and write the variables with their covariates and geometry."""
-    first = next(iter(cohort.files.values()))[0][0]
+    outcome, old = next(iter(cohort.files)), out.old
+    first = cohort.files[outcome][0][0]
     layout, geometry = first.layout, first.layout.geometry
     if isinstance(geometry, Surface) and space.mesh:
         geometry = replace(space.mesh, structure=space.mesh.structure or geometry.structure)
     labels = xr.Dataset() if layout.coords is None else layout.coords
     template = with_geometry(labels, geometry) if geometry else labels
     taken = [*cohort.files, *layout.dims, *template.variables, *template.dims]
-    table = covariates(cohort.frame, cohort.dim, keys.factors(cohort.frame), taken)
-    if clash := set(cohort.files) & {cohort.dim, *taken[len(cohort.files) :]}:
+    table = storable_columns(cohort.frame, keys.factors(cohort.frame), taken)
+    if clash := set(cohort.files) & {cohort.dim, RECORD, *taken[len(cohort.files) :]}:
         raise DistGLMError(f"The name {clash.pop()!r} is taken by a dimension. Choose another (--name).")
-    inside, is_brain = space.inside(layout), not is_netcdf(first.path)
-    columns = None
-    for name, files in cohort.files.items():
-        dtype = np.result_type(*{header.dtype for header, _ in files})
-        with scratch_in(store) as folder:
-            must_ask = is_brain and zeros is None and columns is None
+    if old:
+        _check_units(old, cohort)
+    out.dim = old.dim if old else cohort.dim
+    out.write_frame(table)
+    inside = space.inside(layout)
+    is_open = out.options.zeros is None and not is_netcdf(first.path)
+    out.record["zeros"] = None if is_open else out.options.zeros or "data"
+    out.coverage = old.coverage.copy() if old else np.zeros((len(cohort.files), layout.size), np.uint8)
+    columns = np.full(layout.size, -1)
+    columns[inside] = np.arange(inside.size)
+    sizes = dict(zip(layout.dims, layout.shape, strict=False))
+    for number, name in enumerate([outcome, *sorted(set(cohort.files) - {outcome})]):
+        files, must_ask = cohort.files[name], is_open and name == outcome
+        dtype = out.outcome_type(name, np.result_type(*{header.dtype for header, _ in files}))
+        with scratch_in(out.store) as folder:
             scan = scan_images(files, layout.positions(inside), dtype, folder, must_ask)
-            if columns is None and geometry:
-                columns = np.flatnonzero(scan.has_values)
+            out.coverage[number, inside] |= coverage.of_scan(scan.n_zeros, scan.has_values, scan.n_frames)
+            if must_ask:
+                coverage.refuse_varying_zeros(out.coverage[number])
+            if geometry and name == outcome:
+                columns = np.flatnonzero(out.coverage[number, inside] & coverage.VALUE)
                 if not columns.size:
                     raise DistGLMError("Every value inside the mask is zero or missing in every image.")
                 labels = with_geometry(labels, replace(geometry, index=inside[columns]))
                 sizes = {geometry.dim: columns.size}
-            elif columns is None:
-                columns = np.full(layout.size, -1)
-                columns[inside] = np.arange(inside.size)
-                sizes = dict(zip(layout.dims, layout.shape, strict=True))
-            array = create_outcome(
-                store, name, {cohort.dim: len(cohort.frame), **sizes}, dtype, files[0][0].attrs
+            earlier = _earlier(out, old, name, number, inside[columns]) if old else None
+            shape = {out.dim: len(table), **sizes}
+            out.write_outcome(name, shape, dtype, scan.pieces, columns, files[0][0].attrs, earlier)
+    if old and old.geometry and (gained := columns.size - old.geometry.index.size):
+        out.replace_coordinate(old.geometry.dim, inside[columns])
+        warnings.warn(
+            f"The new images have values at {gained:,} locations where no earlier one had, so all of "
+            f"{old.path} was written again to hold them. Fits of it can't be updated; fit again.",
+            DistGLMWarning,
+            stacklevel=2,
+        )
+    out.write_labels(labels, keys, outcome=outcome)
+
+
+def _check_units(old: Existing, cohort: Cohort) -> None:
+    for name, files in cohort.files.items():
+        if units := old.dataset[name].attrs.get("units"):
+            odd = [header for header, _ in files if header.attrs.get("units", units) != units]
+            refuse(
+                [f"{each.path} is in {each.attrs['units']!r}, but the store in {units!r}." for each in odd]
             )
-            fill(array, scan.pieces, columns, zeros == "missing")
-    attrs = {**labels.attrs, **keys.attrs, "outcome": next(iter(cohort.files)), "zeros": zeros or "data"}
-    write_dataset(table.assign_coords(labels.coords).assign_attrs(attrs), store)
+
+
+def _earlier(out: Destination, old: Existing, name: str, number: int, cells: np.ndarray) -> Earlier | None:
+    """How to write a variable's old rows again, if they gain `cells`, or if their zeros are now missing."""
+    zeros_missing, before = out.options.zeros == "missing", old.coverage[number]
+    if old.geometry and cells.size > old.geometry.index.size:
+        is_old = np.isin(cells, old.geometry.index)
+        background = np.zeros(cells.size)
+        background[~is_old] = coverage.earlier_values(before[cells[~is_old]], zeros_missing, name, old.path)
+        return Earlier(old.arrays[name], np.where(is_old, np.cumsum(is_old) - 1, -1), background)
+    stored = before[old.geometry.index] if old.geometry else before
+    if zeros_missing and old.record["zeros"] is None and (stored & coverage.ZERO).any():
+        return Earlier(old.arrays[name])
+    return None

@@ -3,30 +3,28 @@
 import fnmatch
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import xarray as xr
-import zarr
 
 from distglm.errors import DistGLMError, DistGLMWarning, listing, unknown
 from distglm.formats.cells import Block, Sheet
 from distglm.formats.columns import Survey, is_text, to_numbers
-from distglm.formats.participants import OBSERVATION, Keys, covariates, rows_of_frames, storable_names
+from distglm.formats.destination import Destination
+from distglm.formats.existing import Existing
+from distglm.formats.participants import Keys, rows_of_frames, storable_columns, storable_names, stored_name
+from distglm.formats.repeats import key_columns
 from distglm.formats.tables import Reading, Table, as_text, in_order
-from distglm.formats.transposing import Piece, batch_bytes, create_outcome, fill, scratch_in
-from distglm.storage.writing import CODECS, write_dataset
+from distglm.formats.transposing import Piece, scratch_in
 
 FEATURE = "feature"
-_CHUNK_ROWS = 2**17
 
 
-def write_matrix(
-    store: Path, sheet: Sheet, frame: pd.DataFrame, keys: Keys, name: str, reading: Reading, ordered: bool
-) -> None:
+def write_matrix(out: Destination, sheet: Sheet, frame: pd.DataFrame, keys: Keys) -> None:
     """Store a table of samples by features, either way round, with the participant table's columns."""
+    name, ordered, wanted = out.options.outcome, out.options.in_order, out.new_rows(frame)
     ids = set(frame[keys.id]) if keys.id else set()
     key = sheet.names.index(keys.id) if keys.id in sheet.names else 0
     labels = [
@@ -46,139 +44,118 @@ def write_matrix(
         samples, features = [sheet.names[column] for column in others], labels
     else:
         samples, features = labels, [sheet.names[column] for column in others]
-    rows = rows_of_frames(frame, keys, samples, len(samples), ordered, sheet.path)
+    rows = rows_of_frames(frame, keys, samples, len(samples), ordered, sheet.path, wanted)
     kept = rows >= 0
     if (repeated := pd.Index(features).duplicated()).any():
         message = f"{sheet.path} repeats the features {listing(np.array(features)[repeated])}. All are kept."
         warnings.warn(message, DistGLMWarning, stacklevel=2)
-    table = covariates(frame.iloc[rows[kept]], OBSERVATION, keys.factors(frame), [name, FEATURE])
+    places = _places(out, features, sheet)
+    out.write_frame(storable_columns(frame.iloc[rows[kept]], keys.factors(frame), [name, FEATURE]))
     if across:
-        _write_outcome(
-            store, name, sheet, np.array(others)[kept], reading, np.arange(kept.sum()), len(features)
-        )
+        _write_outcome(out, sheet, np.array(others)[kept], np.arange(kept.sum()), places, across)
     else:
-        _write_outcome(store, name, sheet, others, reading, np.where(kept, np.cumsum(kept) - 1, -1), None)
-    attrs = {**keys.attrs, "outcome": name, "zeros": "data"}
-    write_dataset(table.assign_coords({FEATURE: np.array(features, object)}).assign_attrs(attrs), store)
+        _write_outcome(out, sheet, others, _numbered(kept), places, across)
+    out.write_labels(xr.Dataset(coords={FEATURE: np.array(features, object)}), keys, outcome=name)
 
 
-def write_table(
-    store: Path, sheet: Sheet, keys: Keys, outcomes: Sequence[str], name: str, reading: Reading
-) -> None:
-    """Store each column as a variable, but gather those that match `outcomes` into one."""
-    features = _matching(outcomes, [column for column in sheet.names if column != keys.id])
+def write_table(out: Destination, sheet: Sheet) -> None:
+    """Store each column as a variable, but gather those that match the option `outcomes` into one."""
+    options, keys = out.options, out.keys(sheet.names)
+    candidates = [column for column in sheet.names if column != keys.id]
+    if out.old and out.old.outcome and not options.outcomes:
+        features = _as_before(out.old, candidates)
+    else:
+        features = _matching(options.outcomes, candidates)
+    has_outcome = bool(features or (out.old and out.old.outcome))
+    places = _places(out, features, sheet) if has_outcome else np.arange(0)
     gathered = set(features)
     others = [column for column in sheet.names if column not in gathered]
-    names = storable_names(others, [name, FEATURE] if features else [])
-    table = Table(sheet, reading, [keys.id] if keys.id else [], others)
-    dataset = xr.Dataset(attrs={**keys.attrs, "zeros": "data"})
-    if features:
-        columns = [at for at, column in enumerate(sheet.names) if column in gathered]
-        _write_outcome(store, name, sheet, columns, reading, np.arange(table.n_rows), None)
-        dataset = dataset.assign_coords({FEATURE: np.array(features, object)}).assign_attrs(outcome=name)
-    write_dataset(dataset, store)
-    if names:
-        _write_columns(store, table, names, keys.id)
+    names = storable_names(others, [options.outcome, FEATURE] if features else [])
+    ids, reading = [keys.id] if keys.id else [], out.reading(others)
+    table, wanted = Table(sheet, reading, ids, others), None
+    if out.old:
+        named = key_columns(out.old, options, others)
+        wanted = out.new_rows(pd.concat([frame[named] for frame in table.frames()], ignore_index=True))
+    columns = {name: column for column, name in names.items()}
+    out.write_columns(
+        (frame.rename(columns=names) for frame in _chosen_rows(table, wanted, keys.id)),
+        table.n_rows if wanted is None else int(wanted.sum()),
+        lambda name, seen: in_order(seen) if columns[name] == keys.id else table.levels(columns[name], seen),
+    )
+    if not features:
+        return out.write_labels(xr.Dataset(), keys)
+    rows = np.arange(table.n_rows) if wanted is None else _numbered(wanted)
+    positions = [at for at, column in enumerate(sheet.names) if column in gathered]
+    _write_outcome(out, sheet, positions, rows, places, across=False)
+    out.write_labels(xr.Dataset(coords={FEATURE: np.array(features, object)}), keys, outcome=options.outcome)
+
+
+def _places(out: Destination, features: Sequence[str], sheet: Sheet) -> np.ndarray:
+    return out.old.feature_places(features, sheet.path) if out.old else np.arange(len(features))
+
+
+def _numbered(kept: np.ndarray) -> np.ndarray:
+    return np.where(kept, np.cumsum(kept) - 1, -1)
+
+
+def _as_before(old: Existing, columns: list[str]) -> list[str]:
+    """The store's features, wherever they now stand, and any new column that its patterns would gather."""
+    chosen = set(old.dataset[FEATURE].values) if FEATURE in old.dataset.coords else set()
+    for pattern in set(old.record["outcomes"]) - chosen:
+        chosen.update(name for name in _matches(pattern, columns) if stored_name(name) not in old.columns)
+    return [column for column in columns if column in chosen]
+
+
+def _chosen_rows(table: Table, wanted: np.ndarray | None, id: str | None) -> Iterator[pd.DataFrame]:
+    start = 0
+    for frame in table.frames():
+        if id:
+            frame[id] = frame[id].astype("category")
+        if wanted is not None and not (chosen := wanted[start : (start := start + len(frame))]).all():
+            frame = frame[chosen]
+            for column in frame.select_dtypes("category"):
+                frame[column] = frame[column].cat.remove_unused_categories()
+        yield frame
 
 
 def _matching(patterns: Sequence[str], columns: list[str]) -> list[str]:
     chosen: set[str] = set()
     known = set(columns)
     for pattern in patterns:
-        first, _, last = pattern.partition(":")
-        if pattern in known:
-            found = [pattern]
-        elif first in known and last in known:
-            found = columns[columns.index(first) : columns.index(last) + 1]
-        else:
-            found = [column for column in columns if fnmatch.fnmatchcase(column, pattern)]
-        if not found:
+        if not (found := [pattern] if pattern in known else _matches(pattern, columns)):
             raise unknown("outcome column", pattern, columns)
         chosen.update(found)
     return [column for column in columns if column in chosen]
 
 
-def _write_columns(store: Path, table: Table, names: dict[str, str], id: str | None) -> None:
-    """Write whole chunks only, so that none is written twice."""
-    height = min(table.n_rows, _CHUNK_ROWS, max(batch_bytes() // (8 * len(names)), 1))
-    arrays: dict[str, zarr.Array] = {}
-    levels: dict[str, dict[str, None]] = {}
-    start = 0
-    for frame in _in_heights(table.frames(), height, levels, id):
-        for column, name in names.items():
-            values, attrs = _encoded(frame[column])
-            if name not in arrays:
-                arrays[name] = zarr.create_array(
-                    store,
-                    name=name,
-                    shape=(table.n_rows,),
-                    chunks=(height,),
-                    dtype=str if values.dtype == object else values.dtype,
-                    compressors=CODECS,
-                    dimension_names=(OBSERVATION,),
-                    attributes=attrs,
-                    config={"write_empty_chunks": True},
-                )
-            arrays[name][start : start + len(frame)] = values
-        start += len(frame)
-    for column, seen in levels.items():
-        arrays[names[column]].attrs["levels"] = in_order(seen) if column == id else table.levels(column, seen)
-
-
-def _in_heights(
-    frames: Iterator[pd.DataFrame], height: int, levels: dict[str, dict[str, None]], id: str | None
-) -> Iterator[pd.DataFrame]:
-    """Regroup the blocks, noting their factors' levels on the way."""
-    held: list[pd.DataFrame] = []
-    for frame in frames:
-        for column in frame.select_dtypes("category"):
-            levels.setdefault(column, {}).update(dict.fromkeys(frame[column].cat.categories))
-        if id:
-            levels.setdefault(id, {}).update(dict.fromkeys(frame[id].dropna().unique()))
-        held.append(frame)
-        if sum(map(len, held)) >= height:
-            joined = pd.concat(held)
-            whole = len(joined) - len(joined) % height
-            yield joined.iloc[:whole]
-            held = [joined.iloc[whole:]]
-    if sum(map(len, held)):
-        yield pd.concat(held)
-
-
-def _encoded(column: pd.Series) -> tuple[np.ndarray, dict]:
-    if column.dtype.kind in "biuf":
-        return column.to_numpy(), {}
-    if column.dtype.kind == "M":
-        microseconds = (column - pd.Timestamp(0)) / pd.Timedelta(microseconds=1)
-        return microseconds.to_numpy(float), {"units": "microseconds since 1970-01-01"}
-    return column.astype("str").fillna("").to_numpy(object), {}
+def _matches(pattern: str, columns: list[str]) -> list[str]:
+    first, _, last = pattern.partition(":")
+    if first in columns and last in columns:
+        return columns[columns.index(first) : columns.index(last) + 1]
+    return [column for column in columns if fnmatch.fnmatchcase(column, pattern)]
 
 
 def _write_outcome(
-    store: Path,
-    name: str,
+    out: Destination,
     sheet: Sheet,
     columns: Sequence[int] | np.ndarray,
-    reading: Reading,
     rows: np.ndarray,
-    n_features: int | None,
+    places: np.ndarray,
+    across: bool,
 ) -> None:
-    """`rows` places each sample. The samples are the `columns` if `n_features` is given, else the lines."""
-    with scratch_in(store) as folder:
+    """`rows` places each sample and `places` each feature. If `across`, the samples are the `columns`."""
+    with scratch_in(out.store) as folder:
         pieces, start = [], 0
-        for values in _numbers(sheet, list(columns), reading):
-            count = values.shape[1]
-            if n_features is None:
-                piece = Piece.write(folder, values.T, rows[start : start + count])
-            else:
-                piece = Piece.write(folder, values, rows, start)
-            pieces.append(piece)
-            start += count
-        sizes = {
-            OBSERVATION: int(rows.max()) + 1,
-            FEATURE: len(columns) if n_features is None else n_features,
-        }
-        fill(create_outcome(store, name, sizes, np.result_type(*{piece.dtype for piece in pieces})), pieces)
+        for values in _numbers(sheet, list(columns), out.options.reading):
+            lines = slice(start, start := start + values.shape[1])
+            if across:
+                pieces.append(Piece.write(folder, values, rows, places=places[lines]))
+            elif (rows[lines] >= 0).any():
+                pieces.append(Piece.write(folder, values.T, rows[lines], places=places))
+        sizes = {out.dim: int(rows.max()) + 1, FEATURE: places.size}
+        out.write_outcome(
+            out.options.outcome, sizes, np.result_type(*{piece.dtype for piece in pieces}), pieces
+        )
 
 
 def _numbers(sheet: Sheet, columns: list[int], reading: Reading) -> Iterator[np.ndarray]:

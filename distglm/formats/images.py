@@ -31,12 +31,16 @@ def naming(path: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Opener:
-    """How to read headers. The fields are those of `netcdf_header` and `brain_header`."""
+    """How to read headers. The fields are those of `netcdf_header` and `brain_header`.
+
+    `expected` is the space of a store that the files must fit.
+    """
 
     variable: str | None = None
     dim: str | None = None
     stacked: tuple[str, ...] | None = None
     n_vertices: int | None = None
+    expected: Layout | None = None
 
     def header(self, path: Path) -> Header:
         with naming(path):
@@ -54,6 +58,9 @@ class Opener:
                 header = self.header(path)
             except DistGLMError as error:
                 found.append(str(error))
+                continue
+            if self.expected and (why := header.layout.difference(self.expected)):
+                found.append(f"{path} does not fit the store: it {why}.")
                 continue
             if last is None or header.layout.difference(last) or header.layout.order != last.order:
                 last = header.layout

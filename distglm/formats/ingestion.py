@@ -2,21 +2,25 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import xarray as xr
 
 from distglm.errors import DistGLMError, unknown
 from distglm.formats.cells import Sheet, is_table
-from distglm.formats.from_images import Space, cohort_by_row, cohort_of_stack, write_images
+from distglm.formats.destination import Destination, creating, extending
+from distglm.formats.from_images import add_images, cohort_by_row, cohort_of_stack
 from distglm.formats.from_tables import write_matrix, write_table
-from distglm.formats.images import Opener
 from distglm.formats.locating import columns_named, matching_files
+from distglm.formats.options import Options
 from distglm.formats.participants import Keys, Participants
+from distglm.formats.repeats import NothingNew
+from distglm.formats.space import Space
 from distglm.formats.tables import Reading, as_names
 from distglm.storage import reading as stores
-from distglm.storage.writing import new_store
 
 ZEROS = ("data", "missing")
 
@@ -31,7 +35,7 @@ def ingest(
     mask: str | os.PathLike | None = None,
     mesh: str | os.PathLike | None = None,
     zeros: str | None = None,
-    name: str = "y",
+    name: str | None = None,
     also: Mapping[str, str] | None = None,
     in_order: bool = False,
     variable: str | None = None,
@@ -42,6 +46,10 @@ def ingest(
     missing: str | Sequence[str] | None = None,
     sheet: str | None = None,
     overwrite: bool = False,
+    append: bool = False,
+    skip_existing: bool = False,
+    allow_missing: bool = False,
+    storage_options: dict[str, Any] | None = None,
 ) -> xr.Dataset:
     """Gather a table and the data that it describes into a store, in parallel and in bounded memory.
 
@@ -51,7 +59,7 @@ def ingest(
         The participant table. Without `images` it is the data: a table of any size, an image or NetCDF file
         of many observations, or a wildcard for several.
     out
-        The store to write. It appears complete or not at all.
+        The store to write, as a path or an fsspec URL. It appears complete or not at all.
     images
         A column of paths or a pattern such as ``"sub-{id}/gm.nii.gz"``, both relative to the table; or one
         file of all observations (an image, NetCDF, or a table of samples by features either way round); or
@@ -64,7 +72,7 @@ def ingest(
     zeros
         ``"data"`` or ``"missing"``. Needed where a brain image's zeros vary between observations.
     name
-        The outcome's name.
+        The outcome's name, by default ``"y"``.
     also
         Further variables on the same grid, as names with their columns or patterns:
         ``{"variance": "var_path"}``.
@@ -78,6 +86,15 @@ def ingest(
         As in `read_table`.
     overwrite
         Replace a store at `out`.
+    append
+        Add the rows to the store at `out`, all or nothing. Its own settings apply; repeated rows, another
+        grid and conflicting options are refused.
+    skip_existing
+        With `append`, leave out the rows that the store has, instead of refusing. With no others, do nothing.
+    allow_missing
+        With `append`, give the new rows missing values in the store's columns that the table lacks.
+    storage_options
+        As in `open`.
 
     Returns
     -------
@@ -86,45 +103,75 @@ def ingest(
     """
     if zeros is not None and zeros not in ZEROS:
         raise unknown("choice of zeros", zeros, ZEROS)
-    also, outcomes, visit = dict(also or {}), as_names(outcomes), as_names(visit)
-    if name in also or not all(part.strip("._") and "/" not in part for part in (name, *also)):
-        raise DistGLMError("The variables need different names, without '/'.")
-    reading = Reading(as_names(factors), decimal, missing, sheet)
-    for_images = {"mask": mask, "mesh": mesh, "zeros": zeros == "missing", "variable": variable, "dim": dim}
-    space = Space.load(mask, mesh)
-    opener = Opener(variable, dim, n_vertices=space.n_vertices)
-
-    with new_store(out, "data", overwrite) as store:
-        if images is None:
-            _reject("without --images", also=also, in_order=in_order)
-            if isinstance(table, pd.DataFrame):
-                raise DistGLMError("A DataFrame needs `images`. To fit its own columns, pass it to `fit`.")
-            if is_table(path := Path(table).expanduser()):
-                _reject("to a table without --images", **for_images)
-                cells = Sheet(path, sheet)
-                write_table(store, cells, Keys.choose(cells.names, id, visit), outcomes, name, reading)
-            else:
-                _reject("without a table", outcomes=outcomes, factors=factors, visit=visit, missing=missing)
-                paths = _files(table, Path.cwd(), [])
-                cohort = cohort_of_stack(paths, None, Keys(id), False, name, opener, space)
-                write_images(store, cohort, Keys(id), space, zeros)
+    options = Options(
+        images=None if images is None else os.fspath(images),
+        id=id,
+        visit=as_names(visit),
+        mask=mask,
+        mesh=mesh,
+        zeros=zeros,
+        name=name if append or name is not None else "y",
+        also={key: os.fspath(source) for key, source in (also or {}).items()},
+        in_order=in_order,
+        variable=variable,
+        dim=dim,
+        outcomes=as_names(outcomes),
+        reading=Reading(as_names(factors), decimal, missing, sheet),
+        skip_existing=skip_existing,
+        allow_missing=allow_missing,
+    )
+    if append:
+        _reject("with --append", overwrite=overwrite)
+        has_rows = isinstance(table, pd.DataFrame) or is_table(Path(table))
+        writing = extending(out, options, has_rows, storage_options)
+    else:
+        _reject("without --append", skip_existing=skip_existing, allow_missing=allow_missing)
+        writing = creating(out, options, overwrite, storage_options)
+    with suppress(NothingNew), writing as destination:
+        if destination.options.images is None:
+            _from_data(destination, table)
         else:
-            _reject("with --images", outcomes=outcomes)
-            people, spec = Participants(table, reading), os.fspath(images)
-            keys, specs = Keys.choose(people.columns, id, visit), {name: spec, **also}
-            if all(columns_named(source, people.columns, keys.id) for source in specs.values()):
-                _reject("where each row names its file", in_order=in_order)
-                write_images(store, cohort_by_row(people, keys, specs, opener, space), keys, space, zeros)
-            else:
-                _reject("unless it and --images are columns or patterns", also=also)
-                paths, frame = _files(spec, people.folder, people.columns), people.read(as_names(keys.id))
-                if len(paths) == 1 and is_table(paths[0]):
-                    _reject("to a table", **for_images)
-                    write_matrix(store, Sheet(paths[0]), frame, keys, name, reading, in_order)
-                else:
-                    cohort = cohort_of_stack(paths, frame, keys, in_order, name, opener, space)
-                    write_images(store, cohort, keys, space, zeros)
-    return stores.open(out)
+            _from_participants(destination, table, destination.options.images)
+    return stores.open(out, storage_options=storage_options)
+
+
+def _from_data(out: Destination, data: str | os.PathLike | pd.DataFrame) -> None:
+    options, reading = out.options, out.options.reading
+    _reject("without --images", also=options.also, in_order=options.in_order)
+    if isinstance(data, pd.DataFrame):
+        raise DistGLMError("A DataFrame needs `images`. To fit its own columns, pass it to `fit`.")
+    if is_table(path := Path(data).expanduser()):
+        _reject("to a table without --images", **_for_images(options))
+        return write_table(out, Sheet(path, reading.sheet))
+    for_tables = {"outcomes": options.outcomes, "factors": reading.factors, "missing": reading.missing}
+    _reject("without a table", visit=options.visit, **for_tables)
+    space, keys = Space.of_ingest(options, out.old), Keys(options.id)
+    cohort = cohort_of_stack(out, _files(data, Path.cwd(), []), None, keys, space)
+    add_images(out, cohort, keys, space)
+
+
+def _from_participants(out: Destination, table: str | os.PathLike | pd.DataFrame, spec: str) -> None:
+    options = out.options
+    _reject("with --images", outcomes=options.outcomes)
+    people = Participants(table, options.reading)
+    people.reading = out.reading(people.columns)
+    keys, specs = out.keys(people.columns), {options.outcome: spec, **options.also}
+    if all(columns_named(source, people.columns, keys.id) for source in specs.values()):
+        _reject("where each row names its file", in_order=options.in_order)
+        space, out.record["images"] = Space.of_ingest(options, out.old), spec
+        return add_images(out, cohort_by_row(out, people, keys, specs, space), keys, space)
+    _reject("unless it and --images are columns or patterns", also=options.also)
+    paths, frame = _files(spec, people.folder, people.columns), people.read(as_names(keys.id))
+    if len(paths) == 1 and is_table(paths[0]):
+        _reject("to a table", **_for_images(options))
+        return write_matrix(out, Sheet(paths[0]), frame, keys)
+    space = Space.of_ingest(options, out.old)
+    add_images(out, cohort_of_stack(out, paths, frame, keys, space), keys, space)
+
+
+def _for_images(options: Options) -> dict[str, object]:
+    given = {name: getattr(options, name) for name in ("mask", "mesh", "variable", "dim")}
+    return {**given, "zeros": options.zeros == "missing"}
 
 
 def _files(spec: str | os.PathLike, folder: Path, columns: Sequence[str]) -> list[Path]:

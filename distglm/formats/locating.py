@@ -37,7 +37,7 @@ def files_of_rows(
     parts = [("", spec, "", None)] if spec in named else list(string.Formatter().parse(spec))
     has_wildcards = any(glob.has_magic(literal) for literal, *_ in parts)
     paths, problems = [], []
-    for row, cells in enumerate(frame[list(named.values())].to_numpy(object)):
+    for row, cells in zip(frame.index, frame[list(named.values())].to_numpy(object), strict=True):
         values = dict(zip(named, cells, strict=True))
         if blank := [named[field] for field, value in values.items() if pd.isna(value)]:
             problems.append(f"{_row_name(frame, row, id)} has no {blank[0]}.")
@@ -77,4 +77,4 @@ def _fill(value: object, style: str, escape: bool) -> str:
 
 
 def _row_name(frame: pd.DataFrame, row: int, id: str | None) -> str:
-    return f"Row {row + 1}" + (f" ({frame[id].iloc[row]})" if id else "")
+    return f"Row {row + 1}" + (f" ({frame[id].loc[row]})" if id else "")

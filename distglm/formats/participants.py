@@ -16,6 +16,7 @@ from distglm.formats.cells import Sheet
 from distglm.formats.tables import Reading, Table, as_factor, as_text, in_order
 
 OBSERVATION = "observation"
+RECORD = "_ingest"  # the group in which a store keeps what an append needs
 
 _USUAL_IDS = ("participant_id", "subject_id", "subject", "sample_id", "id")
 _USUAL_VISITS = ("visit", "visit_id", "session", "session_id", "ses", "timepoint", "run", "task", "condition")
@@ -126,9 +127,18 @@ def refuse(problems: Sequence[str]) -> None:
 
 
 def rows_of_frames(
-    frame: pd.DataFrame, keys: Keys, labels: Sequence[str] | None, count: int, in_order: bool, source: object
+    frame: pd.DataFrame,
+    keys: Keys,
+    labels: Sequence[str] | None,
+    count: int,
+    in_order: bool,
+    source: object,
+    wanted: np.ndarray,
 ) -> np.ndarray:
-    """For each of a stack's `count` observations, its row of the table, or -1 to leave it out."""
+    """For each of a stack's `count` observations, its row of the table, or -1 to leave it out.
+
+    Only the `wanted` rows need data.
+    """
     if in_order:
         if count != len(frame):
             raise DistGLMError(f"The table has {len(frame)} rows, but {source} has {count} observations.")
@@ -136,7 +146,7 @@ def rows_of_frames(
         ids = [] if keys.id is None else list(frame[keys.id])
         if labels is not None and list(labels) != ids and set(labels) == set(ids):
             raise DistGLMError(f"{source} has the table's ids in another order. Leave out --in-order.")
-        return np.arange(count)
+        return np.where(wanted, np.arange(count), -1)
     advice = "If the rows are in the order of the data, say so with --in-order (in_order=True)."
     if labels is None or keys.id is None:
         lack = (
@@ -152,7 +162,7 @@ def rows_of_frames(
     refuse(
         Keys(keys.id).problems(frame, must_differ=True)
         + [f"{source} has {name!r} more than once." for name in named[named.duplicated() & named.isin(ids)]]
-        + [f"{source} has no data for {name!r}." for name in ids[~ids.isin(named)].dropna()]
+        + [f"{source} has no data for {name!r}." for name in ids[wanted & ~ids.isin(named)].dropna()]
     )
     rows = ids.get_indexer(named)
     if (rows < 0).any():
@@ -161,13 +171,18 @@ def rows_of_frames(
             f"Left out {len(left_out)} observations of {source} that the table lacks: {listing(left_out)}."
         )
         warnings.warn(message, DistGLMWarning, stacklevel=2)
-    return rows
+    return np.where(wanted[rows], rows, -1)
+
+
+def stored_name(column: str) -> str:
+    """A slash would start a folder."""
+    return column.replace("/", "_")
 
 
 def storable_names(columns: Sequence[str], taken: Iterable[object]) -> dict[str, str]:
-    """Each column's name in a store, where a slash would start a folder."""
-    names = {column: column.replace("/", "_") for column in columns}
-    used = {*map(str, taken), ".", "..", "zarr.json", "_distglm"}
+    """Each column's name in a store."""
+    names = {column: stored_name(column) for column in columns}
+    used = {*map(str, taken), ".", "..", "zarr.json", "_distglm", RECORD}
     for column, name in names.items():
         if name in used:
             raise DistGLMError(
@@ -181,9 +196,9 @@ def storable_names(columns: Sequence[str], taken: Iterable[object]) -> dict[str,
     return names
 
 
-def covariates(frame: pd.DataFrame, dim: str, factors: Iterable[str], taken: Iterable[object]) -> xr.Dataset:
-    """A table's columns as variables on `dim`. A factor keeps only the levels that occur."""
-    factors, variables = set(factors), {}
+def storable_columns(frame: pd.DataFrame, factors: Iterable[str], taken: Iterable[object]) -> pd.DataFrame:
+    """A table under its stored names. A factor keeps only the levels that occur."""
+    factors, columns = set(factors), {}
     for column, name in storable_names(list(frame.columns), taken).items():
         values = frame[column]
         if column in factors and not isinstance(values.dtype, pd.CategoricalDtype):
@@ -191,7 +206,11 @@ def covariates(frame: pd.DataFrame, dim: str, factors: Iterable[str], taken: Ite
             values = values.astype(pd.CategoricalDtype(in_order(values.dropna().unique())))
         if isinstance(values.dtype, pd.CategoricalDtype):
             values = values.cat.remove_unused_categories()
-        variables[name] = xr.Variable(
-            dim, values.array if values.dtype.kind != "M" else values.to_numpy("M8[ns]")
-        )
-    return xr.Dataset(variables)
+        columns[name] = values.array if values.dtype.kind != "M" else values.to_numpy("M8[ns]")
+    return pd.DataFrame(columns, index=pd.RangeIndex(len(frame)))
+
+
+def covariates(frame: pd.DataFrame, dim: str, factors: Iterable[str], taken: Iterable[object]) -> xr.Dataset:
+    """A table's columns as variables on `dim`."""
+    columns = storable_columns(frame, factors, taken).items()
+    return xr.Dataset({name: (dim, v.to_numpy() if v.dtype.kind == "M" else v.array) for name, v in columns})

@@ -3,8 +3,8 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,18 @@ from distglm.formats.columns import (
 
 @dataclass(frozen=True)
 class Reading:
-    """The user's choices about how tables are read; see `read_table`."""
+    """The user's choices about how tables are read; see `read_table`.
+
+    An append adds what it knows of the earlier tables. `labels` are columns of text, with their levels so far.
+    `markers` gathers the doubtful words, such as NA, that have been seen among numbers.
+    """
 
     factors: Sequence[str] = ()
     decimal: str | None = None
     missing: Sequence[str] | None = None
     sheet: str | None = None
+    labels: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    markers: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -116,7 +122,8 @@ class Table:
         return ((name, block.take([at])) for name, at in self._positions.items())
 
     def _settle_numbers(self) -> dict[str, str]:
-        surveys = {name: survey for name, survey in self._surveys.items() if name not in self.verbatim}
+        texts = {*self.verbatim, *self.reading.labels}
+        surveys = {name: survey for name, survey in self._surveys.items() if name not in texts}
         evidence = {survey.signs[0] for survey in surveys.values() if len(survey.signs) == 1}
         if not evidence and self.sheet.separator == ";" and any("," in s.with_sign for s in surveys.values()):
             evidence = {","}
@@ -137,10 +144,13 @@ class Table:
     def _settle_missing_text(self) -> tuple[str, ...]:
         if self.reading.missing is not None:
             return (*MISSING_TEXT, *self.reading.missing)
-        among_numbers = {marker for name in self._decimals for marker in self._surveys[name].markers}
+        among_numbers = self.reading.markers
+        among_numbers.update(
+            m for name in self._decimals for m in self._surveys[name].markers if m in DOUBTFUL
+        )
         for name, survey in self._surveys.items():
             if name not in self._decimals and name not in self.verbatim:
-                for marker in sorted(survey.markers.intersection(DOUBTFUL)):
+                for marker in sorted(survey.markers.intersection(DOUBTFUL) - self._known(name)):
                     self._warn(
                         f"{marker!r} in column {name!r} is read as missing, as it is among the numbers. "
                         "If it is a label, pass --missing ''."
@@ -148,10 +158,13 @@ class Table:
                         else f"{marker!r} in column {name!r} is read as a label. If it means missing, pass "
                         f"--missing {marker}."
                     )
-        return (*MISSING_TEXT, *among_numbers.intersection(DOUBTFUL))
+        return (*MISSING_TEXT, *among_numbers)
+
+    def _known(self, name: str) -> frozenset[str]:
+        return self.reading.labels.get(name, frozenset())
 
     def _convert(self, name: str, cells: pa.Array) -> Any:
-        is_factor = name in self.reading.factors
+        is_factor = name in self.reading.factors or name in self.reading.labels
         if name in self._decimals:
             survey = self._surveys[name]
             numbers = to_numbers(cells, self._decimals[name], self.reading.missing_numbers)
@@ -167,11 +180,12 @@ class Table:
             text = cells if is_text(cells) else pa.array(as_text(cells.to_pandas()), pa.string())
             return blank_to_null(text, MISSING_TEXT).to_pandas()
         if name in self._surveys:
-            text = blank_to_null(cells, self._missing_text).to_pandas()
+            missing = [marker for marker in self._missing_text if marker not in self._known(name)]
+            text = blank_to_null(cells, missing).to_pandas()
             return text if _mostly_numbers(self._surveys[name]) and not is_factor else text.astype("category")
         if pa.types.is_nested(cells.type):
             raise DistGLMError(f"Column {name!r} of {self.sheet.path} holds {cells.type}, not single values.")
-        if is_factor or pa.types.is_dictionary(cells.type):
+        if name in self.reading.factors or pa.types.is_dictionary(cells.type):
             return as_factor(cells.to_pandas())
         is_countable = pa.types.is_integer(cells.type) or pa.types.is_boolean(cells.type)
         if pa.types.is_decimal(cells.type) or (is_countable and name in self._gappy):

@@ -14,15 +14,16 @@ import zarr
 from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
-from distglm.storage.codecs import encode_chunk, encode_shard
+from distglm.storage.codecs import Encoding, Plain, encode_chunk, encode_shard
 from distglm.storage.writing import CODECS
 
 _PANEL_BYTES = 8 * 2**20  # all the rows of one column of shards
 _NARROWEST = 200
 _WIDEST = 16384
-_SHARD_BYTES = 2 * 2**20  # at least, and at most about twice that
+SHARD_BYTES = 2 * 2**20  # at least, and at most about twice that
 _SHORT_ARRAY_BYTES = 2**16
 _SMALLEST_CHUNK_BYTES = 2**11
+_MOST_GROWTH = 4
 _CHUNKS_IN_HEIGHT = 160  # so that reading from any row on wastes at most 0.625% of the array
 
 
@@ -36,7 +37,7 @@ def widths(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(found)
 
 
-def heights(n_rows: int, row_bytes: int, shard_bytes: int = _SHARD_BYTES) -> tuple[int, int]:
+def heights(n_rows: int, row_bytes: int, shard_bytes: int = SHARD_BYTES) -> tuple[int, int]:
     """The rows in a shard and in each of its chunks."""
     most = min(max(n_rows * row_bytes // shard_bytes, 1), n_rows)
     tallest = min(max(n_rows // _CHUNKS_IN_HEIGHT, _SMALLEST_CHUNK_BYTES // row_bytes, 1), n_rows // most)
@@ -54,14 +55,19 @@ def create(
     sizes: Mapping[str, int],
     dtype: np.dtype,
     attrs: dict | None = None,
-    shard_bytes: int = _SHARD_BYTES,
+    shard_bytes: int | None = SHARD_BYTES,
 ) -> zarr.Array:
-    """Make an array for `write_rows` to fill, in place of any that has its name. Objects are text."""
+    """Make an array for `write_rows` to fill, in place of any that has its name. Objects are text.
+
+    With no `shard_bytes` it has tall chunks instead of shards.
+    """
     shape = tuple(sizes.values())
     sides = widths(shape, dtype.itemsize)
     row_bytes = math.prod(sides) * dtype.itemsize
     if math.prod(shape) * dtype.itemsize <= _SHORT_ARRAY_BYTES:
         shards, height = None, max(shape[0], _SMALLEST_CHUNK_BYTES // row_bytes)
+    elif shard_bytes is None:
+        shards, height = None, math.ceil(shape[0] / math.ceil(shape[0] * row_bytes / (2 * _PANEL_BYTES)))
     else:
         shard_height, height = heights(shape[0], row_bytes, shard_bytes)
         shards = (shard_height, *sides)
@@ -78,6 +84,25 @@ def create(
         attributes=attrs,
         overwrite=True,
     )
+
+
+def can_extend(array: zarr.Array, dtype: np.dtype, n_rows: int) -> bool:
+    """Not if the type must widen, or if so many rows come that the layout would suit them badly."""
+    encoding, is_text = Encoding.of(array), dtype.kind == "O"
+    return (
+        (is_text or dtype == array.dtype)
+        and n_rows <= _MOST_GROWTH * array.shape[0]
+        and encoding == Encoding(Plain("blosc", True, is_text), Plain(None, True) if array.shards else None)
+        and array.chunks[1:] == object_shape(array)[1:]
+    )
+
+
+def extend(store: Any, name: str, n_rows: int) -> zarr.Array:
+    """Add rows for `write_rows` to fill."""
+    array = zarr.open_array(store, path=name, mode="r+")
+    # Zarr would otherwise go through every chunk, in search of those now outside the array.
+    sync(array.async_array.resize((array.shape[0] + n_rows, *array.shape[1:]), delete_outside_chunks=False))
+    return array
 
 
 def object_shape(array: zarr.Array) -> tuple[int, ...]:

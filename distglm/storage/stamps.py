@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import zarr
@@ -11,6 +12,8 @@ from zarr.abc.store import Store
 from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, WrapperStore
+
+from distglm.storage.folders import LocalFolder
 
 Cell = tuple[int, ...]
 
@@ -43,15 +46,8 @@ def _listing(store: Store, folder: str) -> Iterator[tuple[str, str | None]]:
     return ((key.removeprefix(f"{folder}/"), None) for key in sync(keys()))
 
 
-def _local(folder: str, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """Zarr replaces a file by renaming another, so the inode shows writes within one tick of the clock."""
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir():
-                yield from _local(entry.path, f"{prefix}{entry.name}/")
-            elif _CHUNK_KEY.fullmatch(prefix + entry.name):
-                status = entry.stat()
-                yield prefix + entry.name, f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
+def _local(folder: str) -> Iterator[tuple[str, str]]:
+    return ((key, f"{stat.size} {stat.stamp}") for key, stat in LocalFolder(Path(folder)).objects().items())
 
 
 def _remote(store: FsspecStore, folder: str) -> Iterator[tuple[str, str | None]]:

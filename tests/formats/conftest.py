@@ -61,7 +61,8 @@ def study(tmp_path):
 def small_blocks(monkeypatch):
     """Make small data take many blocks, pieces, tiles and chunks."""
     monkeypatch.setattr("distglm.formats.cells._BLOCK_CELLS", 100)
-    monkeypatch.setattr("distglm.formats.transposing._CHUNK_BYTES", 1000)
-    monkeypatch.setattr("distglm.formats.transposing._NARROWEST_CHUNK", 100)
+    sizes = {"_PANEL_BYTES": 1000, "_NARROWEST": 100, "SHARD_BYTES": 1000, "_SHORT_ARRAY_BYTES": 100}
+    for name, size in {**sizes, "_SMALLEST_CHUNK_BYTES": 50}.items():
+        monkeypatch.setattr(f"distglm.storage.growable.{name}", size)
     with dask.config.set({"distglm.block-size": "16 KiB"}):
         yield

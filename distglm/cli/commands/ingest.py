@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mask", metavar="FILE", help="keep only where this image is not zero")
     parser.add_argument("--mesh", metavar="FILE", help="the GIFTI or FreeSurfer mesh of surface data")
     parser.add_argument("--zeros", choices=("data", "missing"), help="what a 0 inside the mask means")
-    parser.add_argument("--name", default="y", help="the outcome's name (default: y)")
+    parser.add_argument("--name", help="the outcome's name (default: y)")
     parser.add_argument(
         "--also", action="append", default=[], metavar="NAME=SOURCE", help="another image for each row"
     )
@@ -39,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, "--outcomes", "a lone table's columns to gather into the outcome: 'gene_*' or FIRST:LAST"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace an existing store")
+    growing = parser.add_argument_group("adding rows")
+    growing.add_argument("--append", action="store_true", help="add to the store, with its own settings")
+    growing.add_argument("--skip-existing", action="store_true", help="leave out the rows that it has")
+    growing.add_argument(
+        "--allow-missing", action="store_true", help="let the table lack some of its columns"
+    )
     add_table_arguments(parser)
     add_cluster_options(parser)
 
@@ -75,9 +81,9 @@ def table_options(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def describe(dataset: Any, store: str) -> str:
+def describe(dataset: Any, store: str, headline: str | None = None) -> str:
     """What a store holds, so that a column of the wrong type is seen at once."""
-    lines = [f"Wrote {store}"]
+    lines = [headline or f"Wrote {store}"]
     kinds: dict[str, list[str]] = {"numbers": [], "factors": [], "other": []}
     for name, variable in dataset.data_vars.items():
         if variable.ndim > 1:
@@ -95,20 +101,33 @@ def describe(dataset: Any, store: str) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
+    from distglm.formats.existing import Existing
     from distglm.formats.ingestion import ingest
+    from distglm.storage.addresses import public_address
 
     also = dict(item.partition("=")[::2] for item in args.also)
     if len(also) < len(args.also) or not all(also.values()):
         raise DistGLMError("Write each --also as NAME=SOURCE, with a name of its own.")
     plain = ("images", "id", "mask", "mesh", "zeros", "name", "in_order", "variable", "dim", "overwrite")
+    growing = ("append", "skip_existing", "allow_missing")
     with cluster(args):
+        before = Existing(args.out, None) if args.append else None
         dataset = ingest(
             args.table,
             args.out,
             visit=names(args.visit),
             outcomes=names(args.outcomes),
             also=also,
-            **{option: getattr(args, option) for option in plain},
+            **{option: getattr(args, option) for option in (*plain, *growing)},
             **table_options(args),
         )
-        print(describe(dataset, args.out))
+        if before is None:
+            print(describe(dataset, public_address(args.out)))
+        elif added := dataset.sizes[before.dim] - before.n_rows:
+            print(
+                describe(
+                    dataset, before.path, f"Appended {added:,} to the {before.n_rows:,} rows of {before.path}"
+                )
+            )
+        else:
+            print(f"{before.path} already has every row.")
