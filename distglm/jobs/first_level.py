@@ -1,12 +1,12 @@
 """[data.first_level]: task fMRI, as one subject's scans and design or as many subjects' effects."""
 
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import dask.array
-import pandas as pd
+import numpy as np
 import xarray as xr
 
 from distglm.errors import DistGLMError, unknown
@@ -76,11 +76,12 @@ class FirstLevel(Step):
             frame, keys = self._units.frame, self._units.keys
             variances = ["variance" if name == "effect" else f"{name}_variance" for name in named]
             names, factors, attrs = [*named, *variances], keys.factors(frame), keys.attrs
-        geometry = self._recipe.space.mesh or self._runs[0][0].header.layout.geometry
+        layout = self._runs[0][0].header.layout
+        geometry = self._recipe.space.mesh or layout.geometry
         assert geometry is not None
-        labels = with_geometry(xr.Dataset(), geometry)
-        blank = (OBSERVATION, geometry.dim), dask.array.ones((len(frame), geometry.index.size))
-        table = covariates(pd.DataFrame(frame), OBSERVATION, factors, names)
+        labels = with_geometry(xr.Dataset(), replace(geometry, index=np.arange(layout.size)))
+        blank = (OBSERVATION, geometry.dim), dask.array.ones((len(frame), layout.size))
+        table = covariates(frame, OBSERVATION, factors, names)
         return (
             table.assign(dict.fromkeys(names, blank))
             .assign_coords(labels.coords)

@@ -57,7 +57,7 @@ def undamaged(read: Callable[[], Any]) -> Any:
     try:
         return read()
     except DistGLMError as error:
-        if is_transient(error):
+        if type(error) is not DistGLMError or is_transient(error):
             raise
         return None
 

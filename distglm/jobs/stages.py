@@ -28,6 +28,7 @@ from distglm.model.fitted import Fit
 from distglm.model.fitting import Model
 from distglm.model.origin import Origin
 from distglm.model.problem import make_problem
+from distglm.model.updating import obstacle
 from distglm.storage import files, reading
 
 log = logging.getLogger(__name__)
@@ -37,14 +38,14 @@ _LIBRARIES = ("dask", "distributed", "formulaic", "numba", "numpy", "pandas", "s
 
 def obstacle_to_update(job: Job, fit: Fit, model: Model) -> str | None:
     """Why adding the new rows to a fit would not give what a fresh fit gives."""
-    from distglm.model.updating import obstacle
-
     old, new = fit.specification.design, model.design
     if old.states != new.states:
         return "the formula learns from the data, and must do so from all rows"
+    if moved := [name for name, levels in old.levels.items() if levels[:1] != new.levels.get(name, ())[:1]]:
+        return f"a new level becomes the reference of {moved[0]!r}"
     if old.formula.absorbed != new.formula.absorbed:
         return f"{new.formula.absorbed!r} now has so many levels that it is absorbed"
-    return obstacle(fit)
+    return (reason := obstacle(fit)) and reason[0].lower() + reason[1:].rstrip(".")
 
 
 class Stages:
@@ -70,6 +71,8 @@ class Stages:
         state, results = self.state, dict[int, xr.Dataset]()
         self._make_data()
         fit = None if self.model is None else self._fit(self.model)
+        if fit is not None and log.isEnabledFor(logging.INFO):
+            log.info("The fit:\n%s", fit.summary())
         materials = Materials(self.data, fit, self._fit_other, results, self.job.source.reading.values)
         for test in self.job.tests:
             results[test.number] = self._test(test, materials)
@@ -145,7 +148,9 @@ class Stages:
         problem = make_problem(
             model.data, specification.design, model.problem.mask, whole, specification.basis
         )
-        return Fit(specification, fit.summaries, fit.extras, Origin.of(model.data, problem))
+        return Fit(
+            specification, fit.summaries, fit.extras, Origin.of(model.data, problem, fit.origin.snapshot)
+        )
 
     def _fresh(self, model: Model) -> Fit:
         grid, name = model.data.grid, model.design.formula.text
@@ -173,7 +178,7 @@ class Stages:
 
         rows = [*history["updated_from_rows"], self.state.change.old_rows]
         updated = {"id": digest(self.history["id"], history["id"]), "updated_from_rows": rows}
-        if (obstacle := obstacle_to_update(self.job, old, model)) is None:
+        if (why := obstacle_to_update(self.job, old, model)) is None:
             try:
                 fit = self._finished("the update", str(updated["id"]), Recorded.fit, update)
                 self.action, self.history = "updated", updated
@@ -181,9 +186,9 @@ class Stages:
             except DistGLMError as error:
                 if type(error) is not DistGLMError or is_transient(error):
                     raise
-                obstacle = str(error)
-        self.reason += f", but {obstacle}"
-        log.info("The fit can't be updated: %s", obstacle)
+                why = str(error)
+        self.reason += f", but {why}"
+        log.info("The fit can't be updated: %s", why)
         return None
 
     def _fit_other(self, formula: str) -> Fit:
@@ -215,18 +220,14 @@ class Stages:
         return self._finished(what, key, lambda kept: kept.test(1), lambda: {"tests": [compute()]})
 
     def _shuffle(self, test: Test, materials: Materials, key: str) -> xr.Dataset:
-        checkpoint, options = self._unfinished(key), self.workspace.storage_options
-        arguments = {"checkpoint": checkpoint, **({"storage_options": options} if options else {})}
-        if files.folder_at(checkpoint, options).stat(""):
-            log.info("Resuming the shuffles")
-            try:
-                return perform(test, materials, **arguments)
-            except DistGLMError as error:
-                if type(error) is not DistGLMError or is_transient(error):
-                    raise
-                log.warning("Starting the shuffles again: %s", error)
-                files.remove_tree(checkpoint, options)
-        return perform(test, materials, **arguments)
+        with self.workspace.reachable(self._unfinished(key), self.scratch) as checkpoint:
+            if files.folder_at(checkpoint).stat(""):
+                log.info("Resuming the shuffles")
+                if (result := undamaged(lambda: perform(test, materials, checkpoint=checkpoint))) is not None:
+                    return result
+                log.warning("Starting the shuffles again, since their checkpoint can't be used")
+                files.remove_tree(checkpoint)
+            return perform(test, materials, checkpoint=checkpoint)
 
     def _unfinished(self, *key: str) -> str | Path:
         """Work in progress can't be checked against its inputs, so it holds only while nothing has written to them."""

@@ -59,8 +59,7 @@ def describe_clusters(table: "pd.DataFrame") -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    import pandas as pd
-
+    from distglm.arguments import one_table
     from distglm.findings import clusters
     from distglm.formats.exporting import tests_in, write_table
     from distglm.storage.addresses import is_url
@@ -72,9 +71,8 @@ def run(args: argparse.Namespace) -> None:
         (test.attrs.get("hypothesis", "test"), clusters(test, **options)) for test in tests_in(args.results)
     ]
     if args.out:
-        named = [table.assign(hypothesis=name)[["hypothesis", *table]] for name, table in tables]
         if is_url(args.out):
-            upload(lambda path: write_table(pd.concat(named), path), args.out, args.overwrite)
+            upload(lambda path: write_table(one_table(tables), path), args.out, args.overwrite)
         else:
-            write_table(pd.concat(named), args.out, args.overwrite)
+            write_table(one_table(tables), args.out, args.overwrite)
     print(*(f"{name}: {describe_clusters(table)}" for name, table in tables), sep="\n\n")

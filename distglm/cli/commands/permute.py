@@ -106,23 +106,13 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _adjacency(entries: list[str]) -> Any:
+    from distglm.arguments import read_matrix
+
     if len(entries) == 1 and Path(entries[0]).is_file():
-        return _matrix(entries[0])
+        return read_matrix(entries[0])
     parts = [entry.partition("=") for entry in entries]
     if bad := [name for name, equals, _ in parts if not equals]:
         raise DistGLMError(
             f"--adjacency takes one existing file, or DIM=FILE for each dimension; got {bad[0]!r}."
         )
-    return {dim: False if path == "none" else _matrix(path) for dim, _, path in parts}
-
-
-def _matrix(path: str) -> Any:
-    from zipfile import BadZipFile
-
-    import numpy as np
-    from scipy import sparse
-
-    try:
-        return sparse.load_npz(path) if path.endswith(".npz") else np.load(path)
-    except (OSError, ValueError, EOFError, BadZipFile) as error:
-        raise DistGLMError(f"Can't read {path} as a NumPy .npy or SciPy sparse .npz matrix.") from error
+    return {dim: False if path == "none" else read_matrix(path) for dim, _, path in parts}

@@ -4,7 +4,6 @@ Example: distglm rft cohort.zarr "y ~ age + sex" --test age --out results.zarr
 """
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from distglm.cli.analysis import add_model_arguments, add_output_arguments, deliver, get_fit
@@ -42,20 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_output_arguments(parser, correct=False)
 
 
-def _search_region(args: argparse.Namespace, fit: Any) -> Any:
-    import numpy as np
-
-    from distglm.findings import space_of
-
-    if not args.search_sphere and not (args.search_mask and Path(args.search_mask).expanduser().is_file()):
-        return args.search_mask
-    space = space_of(fit.status, fit.specification.grid.labels, args.resample)
-    mask = np.zeros(fit.status.shape, bool)
-    mask.flat[space.sphere(args.search_sphere) if args.search_sphere else space.mask(args.search_mask)] = True
-    return fit.status.copy(data=mask)
-
-
 def run(args: argparse.Namespace) -> None:
+    from distglm.arguments import search_region
     from distglm.cli.printing import describe_test
     from distglm.model.fields.clusters import clusters
     from distglm.model.fields.random_field import check_threshold
@@ -72,7 +59,9 @@ def run(args: argparse.Namespace) -> None:
         options = {
             "cluster_threshold": args.cluster_threshold,
             "connectivity": args.connectivity,
-            "mask": _search_region(args, fit),
+            "mask": search_region(
+                fit.specification.grid, args.search_mask, args.search_sphere, args.resample
+            ),
         }
         results = deliver(args, fit, [fit.rft(h, args.alternative, **options) for h in args.test])
     for result in results:
