@@ -89,7 +89,7 @@ class LocalFolder(Folder):
 
     def stat(self, key: str) -> Stat | None:
         try:
-            found = (self.path / key).stat()
+            found = os.stat(f"{self.path}/{key}" if key else self.path)
         except _ABSENT:
             return None
         return _stat(found) if S_ISREG(found.st_mode) else None

@@ -35,6 +35,8 @@ class LocalSite(Site):
         return Writers(LocalFolder(self.path.parent), f".{self.path.name}.", str(self))
 
     def stamp(self) -> Hashable:
+        if found := self.folder.stat(KEY):  # the usual case, and asked after every read
+            return found
         root = self._root()
         with suppress(FileNotFoundError, NotADirectoryError):
             return root, LocalFolder(root).stat(KEY) or root.stat().st_ino
