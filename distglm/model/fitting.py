@@ -1,5 +1,6 @@
 """`dg.fit`: check the request, then choose and run the estimator."""
 
+import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -81,27 +82,16 @@ def fit(
     >>> float(fit("y ~ x", data).test("x").effect.round(2))
     1.96
     """
-    options = {"dim": dim, "mask": mask, "weights": weights, "robust": robust, "errors": errors}
-    return Model(formula, data, **options, vcov=vcov, cluster=cluster, absorb=absorb).fit()  # type: ignore[arg-type]
+    return Model(**locals()).fit()
 
 
 class Model:
-    """A checked request, before the outcome is read. It takes the arguments of `fit`."""
+    """A checked request, before the outcome is read. It takes the arguments of `fit`, which has their defaults."""
 
-    def __init__(
-        self,
-        formula: str,
-        data: Data,
-        *,
-        dim: str | None = None,
-        mask: Any = None,
-        weights: str | None = None,
-        robust: str | Robust | None = None,
-        errors: str | ErrorModel | None = None,
-        vcov: str | None = None,
-        cluster: str | None = None,
-        absorb: str | bool | None = None,
-    ) -> None:
+    def __init__(self, formula: str, data: Data, **options: Any) -> None:
+        arguments = inspect.signature(fit).bind(formula, data, **options)
+        arguments.apply_defaults()
+        dim, mask, weights, robust, errors, vcov, cluster, absorb = arguments.kwargs.values()
         for option, value in {"weights": weights, "cluster": cluster, "absorb": absorb or None}.items():
             if not isinstance(value, str | None):
                 raise DistGLMError(f"{option} must be the name of a variable, not a {type(value).__name__}.")

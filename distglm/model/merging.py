@@ -77,7 +77,7 @@ def _checked(fits: Iterable[Fit]) -> list[Fit]:
     return found
 
 
-def _by_fit(constants: Mapping[str, Sequence], own: Sequence[Specification]) -> list[Constants]:
+def _by_fit(constants: Mapping[str, Sequence], own: Sequence[Specification]) -> Sequence[Constants]:
     out: list[dict[str, Any]] = [{} for _ in own]
     for name, given in constants.items():
         values = np.array(given, object).tolist() if np.ndim(given) == 1 else []
@@ -107,15 +107,16 @@ def _variables(formula: Formula) -> set[str]:
 
 def _formula(text: str | None, own: Sequence[Specification], constants: Sequence[Constants]) -> Formula:
     formulas = [each.design.formula for each in own]
-    for what, values in {
+    alike: dict[str, list] = {
         "outcomes": [", ".join(each.outcomes) for each in formulas],
         "weights": [each.design.weights or each.design.formula.varying_weights for each in own],
         "variables that differ by outcome": [
             (sorted(each.varying), each.varying_weights) for each in formulas
         ],
-    }.items():
-        if any(each != values[0] for each in values):
-            raise DistGLMError(f"The fits have different {what}: {listing(dict.fromkeys(map(str, values)))}.")
+    }
+    for what, given in alike.items():
+        if any(each != given[0] for each in given):
+            raise DistGLMError(f"The fits have different {what}: {listing(dict.fromkeys(map(str, given)))}.")
     added = list(dict.fromkeys(name for each in constants for name in each))
     widest = max(formulas, key=lambda each: len(each.terms))
     if text is None:
@@ -213,18 +214,26 @@ def _levels(predictor: Predictor, design: Design, constants: Constants) -> tuple
 def _refuse_overlap(own: Sequence[Specification], shares: Sequence[Share]) -> None:
     for (j, first), (k, second) in itertools.combinations(enumerate(shares), 2):
         both, roster = f"Fits {j + 1} and {k + 1}", second.roster
-        if (
-            first.repeats(second)
-            or first.summaries is second.summaries
-            or (roster.sums and roster.sums == first.roster.sums)
-        ):
+        if first.repeats(second) or _is_copy(first, second):
             raise DistGLMError(f"{both} hold the same rows, which would be counted twice.")
         keys = roster.keys if len(roster.names) == len(first.roster.names) > 1 and roster.keys.size else None
-        if count := int(repeated_rows(own[j], roster.subjects, keys).sum()):
+        if count := max(
+            int(repeated_rows(each, first.roster, roster.subjects, keys).sum()) for each in (own[j], own[k])
+        ):
             raise DistGLMError(
                 f"{both} share {count} of their subjects, who would be counted twice. If the sites gave the same "
                 "ids to different people, put the site's name before each id and fit again."
             )
+
+
+def _is_copy(first: Share, second: Share) -> bool:
+    """Without ids or predictors, two small sets of whole numbers may well agree by chance."""
+    if first.roster.sums and second.roster.sums:
+        return first.roster.sums == second.roster.sums
+    same = first.census.totals == second.census.totals and np.array_equal(
+        first.frame.loadings, second.frame.loadings
+    )
+    return first.summaries is second.summaries or (same and first.frame.loadings.size > 1)
 
 
 def _origin(fits: Sequence[Fit], constants: Sequence[Constants]) -> Origin:

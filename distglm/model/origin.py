@@ -1,6 +1,5 @@
 """A fit's way back to its data, for the results that must read them again."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,7 @@ from distglm.model.growth.pieces import Piece, joined
 from distglm.model.problem import make_problem
 from distglm.model.specification import Specification
 from distglm.storage import identity
+from distglm.storage.addresses import public_address
 
 
 @dataclass
@@ -117,9 +117,7 @@ def _agreement(
 
 def address_of(data: ModelData) -> str | None:
     address = data.variables.dataset.encoding.get("source")
-    if address and "://" in address:  # a password or a signature must not reach saved results
-        return re.sub(r"(?<=://)[^/@]*@|\?.*", "", address)
-    return address
+    return address and public_address(address)
 
 
 def whole_store(data: ModelData) -> Store | None:

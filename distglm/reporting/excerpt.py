@@ -15,6 +15,7 @@ from distglm.kernels.solution import Solution
 from distglm.kernels.status import testable
 from distglm.model.data import ModelData
 from distglm.model.fitted import Fit
+from distglm.model.variables import Variables
 
 _MOST_ROWS = 100_000
 _MOST_DESIGN_VALUES = 2**24
@@ -132,9 +133,8 @@ def evenly(values: np.ndarray, most: int = _CURVE_POINTS) -> np.ndarray:
 
 def observation_labels(dataset: xr.Dataset, dim: str, n_rows: int) -> np.ndarray:
     """The subject's id and visit; or else the index; or else row numbers from 1."""
-    keys = [dataset.attrs.get("subject_id"), *np.atleast_1d(dataset.attrs.get("visit", []))]
-    for names in (keys, [dim]):
-        if all(name in dataset.variables and dataset[name].dims == (dim,) for name in names):
+    for names in (Variables(dataset).row_keys(dim), [dim]):
+        if names and all(name in dataset.variables for name in names):
             columns = [dataset[name][:n_rows].values for name in names]
             return (
                 columns[0]

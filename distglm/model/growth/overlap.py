@@ -9,7 +9,7 @@ from distglm.engine.summaries import select
 from distglm.errors import DistGLMError, listing
 from distglm.model import grouping
 from distglm.model.data import ModelData
-from distglm.model.growth.roster import Ids, opening_of, sums_of
+from distglm.model.growth.roster import Ids, Roster, opening_of, sums_of
 from distglm.model.origin import address_of, agreement, whole_store
 from distglm.model.specification import Specification
 from distglm.storage import identity
@@ -76,10 +76,10 @@ def _changed(reason: str, advice: str = "") -> DistGLMError:
     return DistGLMError(f"The rows that were fitted have changed since: {reason}. Fit again.{advice}")
 
 
-def repeated_rows(specification: Specification, subjects: np.ndarray, keys: np.ndarray | None) -> np.ndarray:
-    """Which rows can't join a fit. A later visit can, if the model allows for subjects who return."""
-    roster = specification.roster
-    assert roster is not None
+def repeated_rows(
+    specification: Specification, roster: Roster, subjects: np.ndarray, keys: np.ndarray | None
+) -> np.ndarray:
+    """Which rows can't join those of a roster. A later visit can, if the model allows for subjects who return."""
     if keys is not None and roster.keys.size and _allows_returns(specification):
         return np.isin(keys, roster.keys)
     return np.isin(subjects, roster.subjects)
@@ -100,7 +100,7 @@ def refuse_held(specification: Specification, ids: Ids, n_names: int, after_old_
     keys = ids.keys if n_names == len(roster.names) > 1 else None
     if after_old_rows and keys is None and _allows_returns(specification):
         return
-    if (held := repeated_rows(specification, ids.subjects, keys)).any():
+    if (held := repeated_rows(specification, roster, ids.subjects, keys)).any():
         later = keys is not None and not np.isin(keys, roster.keys).any()
         advice = (
             f"For their later visits the model needs C({roster.names[0]}), or errors='independent'."

@@ -43,6 +43,8 @@ def _concatenated(name: str, parts: list[xr.Variable], dim: str) -> xr.Variable:
     plain = [each if isinstance(each.dtype, np.dtype) else numbers_or_text(name, each) for each in parts]
     if len({each.dtype.kind for each in plain}) > 1 and any(each.dtype.kind not in "biuf" for each in plain):
         plain = [each.astype(object) for each in plain]
+    if any(each.chunks for each in plain):  # Dask can't choose chunks for text
+        plain = [each.chunk(-1) if each.dtype.kind == "O" else each for each in plain]
     try:
         return xr.Variable.concat([each.to_base_variable().transpose(*parts[0].dims) for each in plain], dim)
     except ValueError as error:

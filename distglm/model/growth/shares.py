@@ -31,16 +31,19 @@ class Census:
 
     index: np.ndarray
     n_bytes: int
-    totals: list[float] | None
+    totals: list[float]
+    distinctive: bool
 
     @classmethod
     def of(cls, summaries: Summaries, rows: RowCounts) -> "Census":
         indexes, sizes, sums, whole = zip(*summaries.map("listing outcomes", _count), strict=True)
         index, totals = np.sort(np.concatenate(indexes)), np.sum(sums, axis=0)
         # Small counts agree by chance, and the totals of a value or two would give them away.
-        by_chance = all(whole) and (rows.used < _FEWEST_COUNTED_ROWS or np.isclose(*totals[2:], 1e-12, 0))
+        by_chance = all(whole) and (
+            rows.used < _FEWEST_COUNTED_ROWS or np.isclose(totals[2], totals[3], 1e-12, 0)
+        )
         distinctive = totals[0] >= _FEWEST_VALUES and not by_chance
-        return cls(index, sum(sizes), totals.tolist() if distinctive else None)
+        return cls(index, sum(sizes), totals.tolist(), bool(distinctive))
 
 
 def _count(solution: Solution) -> tuple[np.ndarray, int, list[float], bool]:
@@ -77,7 +80,7 @@ class Share:
 
     @property
     def batches(self) -> Sequence[Sequence[float]]:
-        return self.roster.batches or ([self.census.totals] if self.census.totals else [])
+        return self.roster.batches or ([self.census.totals] if self.census.distinctive else [])
 
     def repeats(self, other: "Share") -> bool:
         """Whether both hold one set of rows, as far as can be told without ids."""

@@ -13,6 +13,7 @@ from distglm.kernels.gaps import distinct
 from distglm.kernels.partition import Partition
 from distglm.kernels.shuffles import Shuffles, Swap, count_arrangements, find_swaps, orbits
 from distglm.model.data import ModelData
+from distglm.model.grouping import has_own_effects
 
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
@@ -179,10 +180,8 @@ def _block_names(
 
 def _modelled_subject(fit: "Fit", data: ModelData, used: np.ndarray) -> str | None:
     """The subject id, if it repeats and is in the model. Unmodelled repeats were declared independent."""
-    design, variables = fit.specification.design, data.variables
-    name = variables.dataset.attrs.get("subject_id", data.dim)
-    factors = (design.formula.predictors[factor].expression.variables for factor in design.levels)
-    if name != design.formula.absorbed and not any(name in each for each in factors):
+    name = data.variables.subject_id(data.dim)
+    if name is None or not has_own_effects(fit.specification.design, name):
         return None
     return name if _codes(data, name, used).max() + 1 < used.size else None
 
