@@ -27,7 +27,9 @@ _MODEL_OPTIONS = {
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("data", help="a Zarr store's path or URL, or a table (CSV, TSV, Parquet, xlsx)")
+    parser.add_argument(
+        "data", help="a Zarr store's path or URL, a NetCDF file, or a table (CSV, TSV, Parquet, xlsx)"
+    )
     add_table_arguments(parser)
     add_cluster_options(parser)
 
@@ -82,10 +84,10 @@ def check_output(args: argparse.Namespace) -> None:
 
 def read_data(args: argparse.Namespace) -> Any:
     import distglm as dg
+    from distglm.storage.netcdf import is_netcdf
 
-    return (
-        dg.read_table(args.data, **table_options(args)) if Path(args.data).is_file() else dg.open(args.data)
-    )
+    is_table = Path(args.data).is_file() and not is_netcdf(args.data)
+    return dg.read_table(args.data, **table_options(args)) if is_table else dg.open(args.data)
 
 
 def get_fit(args: argparse.Namespace, check: Callable[[Any, Any], object] | None = None) -> "Fit":

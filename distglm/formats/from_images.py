@@ -18,7 +18,6 @@ from distglm.formats.existing import Existing
 from distglm.formats.headers import Header
 from distglm.formats.images import read_headers
 from distglm.formats.locating import columns_named, files_of_rows
-from distglm.formats.netcdf import is_netcdf
 from distglm.formats.options import Options
 from distglm.formats.participants import (
     OBSERVATION,
@@ -35,6 +34,7 @@ from distglm.formats.space import Space
 from distglm.formats.tables import as_text
 from distglm.formats.transposing import Earlier, scratch_in
 from distglm.geometry import Surface, with_geometry
+from distglm.storage.netcdf import is_netcdf
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from distglm.engine.graph import Graph
 from distglm.errors import DistGLMError
 from distglm.formats.brain import brain_header
 from distglm.formats.headers import Header, Layout
-from distglm.formats.netcdf import is_netcdf, netcdf_header
+from distglm.formats.netcdf import netcdf_header
+from distglm.storage.netcdf import is_netcdf
 
 _HEADERS_PER_TASK = 250
 

@@ -13,13 +13,10 @@ from distglm import settings
 from distglm.errors import DistGLMError, listing, unknown
 from distglm.formats.headers import Header, Layout, float_type
 from distglm.geometry import geometry_of
+from distglm.storage.netcdf import open_netcdf
 
 _LIBRARY = threading.Lock()  # the NetCDF C library is not thread-safe, and xarray guards only its reads
 _KEPT_ATTRIBUTES = ("units", "long_name", "standard_name")
-
-
-def is_netcdf(path: Path) -> bool:
-    return path.suffix.lower() in (".nc", ".nc4", ".cdf", ".netcdf")
 
 
 def netcdf_header(
@@ -30,7 +27,7 @@ def netcdf_header(
     `stacked` lists likely names of the dimension of frames; failing those, it is the first that is
     neither latitude nor longitude.
     """
-    with _LIBRARY, _open(path) as dataset:
+    with _LIBRARY, open_netcdf(path) as dataset:
         variable = variable or _only_field(dataset, path)
         if variable not in dataset.data_vars:
             raise unknown("variable", variable, dataset.data_vars)
@@ -58,10 +55,6 @@ def netcdf_header(
             along=_loaded(dataset, along) if dim else None,
             attrs=_kept(values.attrs),
         )
-
-
-def _open(path: Path) -> xr.Dataset:
-    return xr.open_dataset(path, engine="netcdf4", decode_coords="all", decode_timedelta=False, cache=False)
 
 
 def _only_field(dataset: xr.Dataset, path: Path) -> str:
@@ -92,7 +85,7 @@ def _loaded(dataset: xr.Dataset, names: Any) -> xr.Dataset:
 
 def _frames(path: Path, variable: str, dim: str | None) -> Iterator[np.ndarray]:
     with _LIBRARY:
-        dataset = _open(path)
+        dataset = open_netcdf(path)
     try:
         values = dataset.variables[variable]
         count = values.sizes[dim] if dim else 1

@@ -17,6 +17,7 @@ from distglm.formats.cells import is_table
 from distglm.formats.tables import read_table
 from distglm.storage import files, identity, reading
 from distglm.storage.identity import Change
+from distglm.storage.netcdf import is_netcdf
 from distglm.storage.stamps import stamps
 
 UNCHANGED = Change("unchanged", 0, 0, "nothing has changed")
@@ -40,7 +41,7 @@ class Input:
     def __init__(
         self, key: str, location: str, storage_options: dict | None = None, *, bulky: bool = False
     ) -> None:
-        self.key, self.location, self.bulky = key, location, bulky
+        self.key, self.location, self.bulky = key, location, bulky or is_netcdf(location)
         self.storage_options = storage_options if files.is_url(location) else None
         self.address = files.public_address(location)
         if not files.is_url(location) and not os.path.exists(location):
@@ -68,7 +69,7 @@ class Input:
         return " ".join(map(_hashed, self._parts))
 
     def read(self, **table_options: Any) -> xr.Dataset | pd.DataFrame:
-        if not self.is_file:
+        if not self.is_file or is_netcdf(self.location):
             return reading.open(self.location, storage_options=self.storage_options)
         if not files.is_url(self.location):
             return read_table(self.location, **table_options)

@@ -1,6 +1,7 @@
 """The user's variables by name, as plain numbers or text."""
 
 import os
+import uuid
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,11 +9,14 @@ import pandas as pd
 import xarray as xr
 from zarr.abc.store import Store
 
+from distglm.engine.source import Source, sliced
 from distglm.errors import DistGLMError, unknown
 from distglm.storage import reading
+from distglm.storage.netcdf import is_netcdf
 
 Data: TypeAlias = xr.Dataset | xr.DataArray | pd.DataFrame | str | os.PathLike | Store
 
+_CONTIGUOUS_BYTES = 8 * 2**20
 _SUBJECT_DIMENSIONS = ("subject", "subject_id", "participant", "participant_id")
 
 
@@ -21,7 +25,7 @@ class Variables:
 
     def __init__(self, data: Data) -> None:
         if isinstance(data, str | os.PathLike | Store):
-            if isinstance(data, str | os.PathLike) and os.path.isfile(data):
+            if isinstance(data, str | os.PathLike) and os.path.isfile(data) and not is_netcdf(data):
                 raise DistGLMError(
                     f"{data} is a file, not a Zarr store. Read a table with dg.read_table, or use dg.ingest."
                 )
@@ -58,7 +62,7 @@ class Variables:
         if name not in self:
             raise unknown("column", name, dict.fromkeys([*self.columns, *self.dataset.variables]))
         if self.frame is None or name not in self.columns:
-            return self.dataset.variables[name]
+            return _in_chunks(self.dataset.variables[name])
         column = self.frame[name]
         if isinstance(column, pd.DataFrame):
             raise DistGLMError(f"The data have {column.shape[1]} columns named {name!r}.")
@@ -82,6 +86,20 @@ class Variables:
 
     def one_dimensional(self) -> list[str]:
         return [name for name in self.columns if self.frame is not None or self[name].ndim == 1]
+
+
+def _in_chunks(variable: xr.Variable) -> xr.Variable:
+    """Keep a field in a file from being read whole: xarray gave it no chunks, or one, since it has none."""
+    if variable.ndim < 2 or variable._in_memory or variable.dtype.kind not in "biuf":
+        return variable
+    if variable.chunks is None:
+        variable = variable.chunk(variable.encoding.get("preferred_chunks", -1), name=uuid.uuid4().hex)
+    if "preferred_chunks" in variable.encoding or variable.data.npartitions > 1:
+        return variable
+    if not (source := Source.of(variable.data)).streams:
+        return variable
+    step = max(_CONTIGUOUS_BYTES * len(variable) // max(variable.nbytes, 1), 1)
+    return variable.copy(deep=False, data=sliced(source.data, (step, *variable.shape[1:])))
 
 
 def _from_pandas(array: Any) -> tuple[np.ndarray, dict[str, Any]]:

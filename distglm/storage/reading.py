@@ -14,9 +14,10 @@ from zarr.abc.store import Store
 
 from distglm.errors import DistGLMError, listing
 from distglm.storage.adapter import as_store
-from distglm.storage.addresses import absolute, public_address
+from distglm.storage.addresses import absolute, is_url, public_address
 from distglm.storage.chunks import CheckedArray
 from distglm.storage.manifest import VERSION_ATTRIBUTE, Manifest, read_manifest
+from distglm.storage.netcdf import is_netcdf, open_netcdf
 from distglm.storage.pinning import Pinned, reopening
 from distglm.storage.sites import site_at
 
@@ -124,10 +125,12 @@ def open(location: Location, *, group: str = "", storage_options: dict[str, Any]
     Parameters
     ----------
     location
-        A path, an fsspec URL or a Zarr store.
+        A path, an fsspec URL or a Zarr store; or the path of a NetCDF file, whose chunks are not checked.
     group
         A group inside the store.
     storage_options
         Passed to fsspec. They reach the workers, so prefer credentials in the workers' environment.
     """
+    if not isinstance(location, Store) and is_netcdf(location) and not is_url(location):
+        return open_netcdf(absolute(location), group=group or None, chunks={})
     return OpenStore.at(location, storage_options).dataset(group)
