@@ -75,11 +75,11 @@ def check_output(args: argparse.Namespace) -> None:
     if getattr(args, "correct", None):
         check_method(args.correct)
     if args.out:
+        check_target(args.out, args.overwrite)
         if is_within(args.data, args.out) or is_within(args.out, args.data):
             raise DistGLMError(
                 f"--out {public_address(args.out)} would overwrite or alter its input. Choose another place."
             )
-        check_target(args.out, args.overwrite)
 
 
 def read_data(args: argparse.Namespace) -> Any:

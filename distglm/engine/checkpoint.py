@@ -12,7 +12,7 @@ import numpy as np
 from distglm.errors import DistGLMError
 from distglm.kernels.null_counts import NullCounts
 from distglm.storage.addresses import Address, public_address
-from distglm.storage.files import read_bytes, write_bytes
+from distglm.storage.files import folder_at, read_bytes, write_bytes
 
 _FORMAT = "distglm_permutation_1"  # changes whenever shuffle k would
 
@@ -32,10 +32,11 @@ class Checkpoint:
 
     def load(self) -> NullCounts | None:
         """The saved counts, if any. The file may know more of the identity than this does so far."""
-        if (content := read_bytes(self.location, self.storage_options)) is None:
+        content = read_bytes(self.location, self.storage_options)
+        if content is None and not folder_at(self.location, self.storage_options).names():
             return None
         try:
-            with np.lib.npyio.NpzFile(io.BytesIO(content)) as saved:
+            with np.lib.npyio.NpzFile(io.BytesIO(content or b"")) as saved:
                 identity = json.loads(str(saved[_FORMAT]))
                 counts = NullCounts(*(saved[field.name] for field in fields(NullCounts)))
         except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:

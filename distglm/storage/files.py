@@ -62,4 +62,4 @@ def refusing(verb: str, location: Address) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DistGLMError(f"Could not {verb} {public_address(location)}: {error}") from error
+        raise DistGLMError(f"Can't {verb} {public_address(location)}: {error}") from error
