@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distglm.kernels import least_squares, triangular
+from distglm.kernels import distributions, least_squares, triangular
 from distglm.kernels.basis import Rows
 from distglm.kernels.contrasts import Contrast
 from distglm.kernels.orthogonal import members_by_pattern
@@ -46,14 +46,17 @@ class CalibratedNull:
     which: np.ndarray
     factor: float = 1.0
 
-    def log_p(self, nominal: np.ndarray) -> np.ndarray:
-        out = np.empty_like(nominal)
+    def log_p(self, stat: np.ndarray, df_num: int | None = None) -> np.ndarray:
+        out = distributions.log_tail(stat, df_num, self.df)
         for number, members in members_by_pattern(self.which):
-            out[members] = -self.curves[number].forward(-nominal[members])
+            out[members] = -self.curves[number].forward(-out[members])
         return out
 
-    def nominal_p(self, p: float) -> np.ndarray:
-        return np.exp([-curve.backward(-np.log(p)) for curve in self.curves])[self.which]
+    def critical(self, p: np.ndarray | float) -> np.ndarray:
+        nominal = np.full(self.df.shape, p)
+        for number, members in members_by_pattern(self.which):
+            nominal[members] = np.exp(-self.curves[number].backward(-np.log(nominal[members])))
+        return distributions.t_quantile(nominal, self.df)
 
 
 @dataclass(frozen=True)

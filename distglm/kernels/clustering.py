@@ -11,6 +11,7 @@ from distglm.kernels.own_basis import FULL_LEVERAGE
 from distglm.kernels.triangular import add_scaled, dot
 
 _SERIES_LEVERAGE = 0.3  # below this, a power series is quicker than an eigendecomposition
+_SHARED = 2.0  # a cluster's effect, over the variance of its rows' own errors
 
 
 @jit
@@ -61,10 +62,11 @@ def _inverse_root_series(
 
 
 @jit
-def effective_df(q: np.ndarray, starts: np.ndarray, contrast: np.ndarray) -> float:
+def effective_df(q: np.ndarray, starts: np.ndarray, contrast: np.ndarray) -> tuple[float, float, float]:
     """The df of the Wishart matrix that is as variable as a (k, rank) contrast's CR2 covariance.
 
-    For one row they are Satterthwaite's. No matrix of clusters by clusters is formed.
+    For one row they are Satterthwaite's. Then come the share of them that is left, and the true variance over CR2's
+    mean, if each cluster's errors share an effect. No matrix of clusters by clusters is formed.
     """
     (k, rank), adjusted = contrast.shape, adjust_clusters(q, starts, True)[0]
     unit = contrast.copy()
@@ -72,13 +74,59 @@ def effective_df(q: np.ndarray, starts: np.ndarray, contrast: np.ndarray) -> flo
         for t in list(range(s)) * 2:  # twice is enough for Gram-Schmidt
             add_scaled(-dot(unit[s], unit[t]), unit[t], unit[s])
         unit[s] /= np.sqrt(dot(unit[s], unit[s]))
+    sums = np.zeros((starts.size - 1, rank))
+    for g in range(len(sums)):
+        for i in range(starts[g], starts[g + 1]):
+            add_scaled(1.0, q[i], sums[g])
+    if k > 1:  # principal axes, so that it does not matter how the hypothesis is written
+        shared = np.dot(sums, unit.T)
+        unit = np.dot(np.linalg.eigh(np.dot(shared.T, shared))[1].T, unit)
     # The estimate's moments follow from P_gh = [g = h] u_g'u_g - v_g'v_h, with v_g = q_g'u_g.
     v = np.zeros((starts.size - 1, k * rank))
-    variability = _within_clusters(q, np.dot(adjusted, unit.T), starts, v, np.empty((k, k)))
+    u = np.dot(adjusted, unit.T)
+    variability = _within_clusters(q, u, starts, v, np.empty((k, k)))
     across = np.dot(v.T, v).reshape(k, rank, k, rank)
     for s, a, t, b in np.ndindex(k, rank, k, rank):
         variability += across[s, a, t, b] * (across[s, a, t, b] + across[t, a, s, b])
-    return k * (k + 1) / variability
+    left = inflation = 0.0
+    for s in range(k):
+        own = u[:, s].copy(), v[:, s * rank : (s + 1) * rank].copy(), sums, starts, unit[s].copy()
+        df, ratio = _under_dependence(*own, _SHARED)
+        usual = _under_dependence(*own, 0.0)[0] if k > 1 else 2 / variability
+        left, inflation = left + df / usual / k, inflation + ratio / k
+    return k * (k + 1) / variability, left, inflation
+
+
+@jit
+def _under_dependence(
+    u: np.ndarray, v: np.ndarray, f: np.ndarray, starts: np.ndarray, unit: np.ndarray, tau: float
+) -> tuple[float, float]:
+    """Satterthwaite's df, and the true variance over CR2's mean, where clusters have effects of variance tau.
+
+    With s_g and f_g the sums of u_g and q_g, the clusters' scores have the covariance
+    [g = h] (u_g'u_g + tau s_g^2) + a_g'b_h, where a = [v, s f] and b = [v (tau f'f - I) - tau s f, -tau v].
+    """
+    (n_clusters, rank), true = v.shape, 1.0
+    own = np.empty(n_clusters)
+    a, b = np.zeros((n_clusters, 2 * rank)), np.zeros((n_clusters, 2 * rank))
+    for g in range(n_clusters):
+        scores, total = u[starts[g] : starts[g + 1]], 0.0
+        for i in range(starts[g], starts[g + 1]):
+            total += u[i]
+        own[g] = dot(scores, scores) + tau * total**2
+        true += tau * dot(f[g], unit) ** 2
+        add_scaled(1.0, v[g], a[g])
+        add_scaled(total, f[g], a[g, rank:])
+    pulled, mean, squares = np.dot(v, np.dot(f.T, f)), 0.0, 0.0
+    for g in range(n_clusters):
+        for c in range(rank):
+            b[g, c], b[g, rank + c] = tau * (pulled[g, c] - a[g, rank + c]) - v[g, c], -tau * v[g, c]
+        shared = dot(a[g], b[g])
+        mean, squares = mean + own[g] + shared, squares + own[g] * (own[g] + 2 * shared)
+    across = np.dot(a.T, b)
+    for c, d in np.ndindex(2 * rank, 2 * rank):
+        squares += across[c, d] * across[d, c]
+    return mean**2 / squares, true / mean
 
 
 @leaf

@@ -80,11 +80,11 @@ class Null(Protocol):
     def factor(self) -> np.ndarray | float:
         """What the Wald F is multiplied by to follow F on `df`."""
 
-    def log_p(self, nominal: np.ndarray) -> np.ndarray:
-        """The true log p, from that under t (two-sided) or F on `df`."""
+    def log_p(self, stat: np.ndarray, df_num: int | None = None) -> np.ndarray:
+        """Of F on `df_num`, or without that of a two-sided t."""
 
-    def nominal_p(self, p: float) -> np.ndarray | float:
-        """The p under t on `df` that has this true p."""
+    def critical(self, p: np.ndarray | float) -> np.ndarray:
+        """The |t| that has this two-sided p."""
 
 
 @dataclass(frozen=True)
@@ -94,11 +94,11 @@ class ExactNull:
     df: np.ndarray
     factor: np.ndarray | float = 1.0
 
-    def log_p(self, nominal: np.ndarray) -> np.ndarray:
-        return nominal
+    def log_p(self, stat: np.ndarray, df_num: int | None = None) -> np.ndarray:
+        return distributions.log_tail(stat, df_num, self.df)
 
-    def nominal_p(self, p: float) -> float:
-        return p
+    def critical(self, p: np.ndarray | float) -> np.ndarray:
+        return distributions.t_quantile(p, self.df)
 
 
 def _unless_undefined(status: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -114,9 +114,9 @@ def t_test(
     se = np.where(tested, contrast.standard_errors(solution)[:, 0], np.nan)
     stat = effect / se
     outside = (1 - level) * (1 if alternative == "two-sided" else 2)
-    margin = se * distributions.t_quantile(null.nominal_p(outside), null.df)
+    margin = se * null.critical(outside)
     unbounded = se * np.inf
-    log_p = null.log_p(distributions.log_t_tails(stat, null.df))
+    log_p = null.log_p(stat)
     return {
         "effect": effect,
         "se": se,
@@ -135,7 +135,7 @@ def f_test(solution: Solution, contrast: Contrast, null: Null) -> dict[str, np.n
     stat = contrast.sums_of_squares(solution) * null.factor / (len(contrast) * variance)
     status = _unless_undefined(status, stat + null.df)
     stat[status != Status.OK] = np.nan
-    log_p = null.log_p(distributions.log_f_tail(stat, len(contrast), null.df))
+    log_p = null.log_p(stat, len(contrast))
     return {
         "stat": stat,
         "df_num": np.full(stat.size, float(len(contrast))),

@@ -8,10 +8,13 @@ variance_slope
     (n_outcomes, n_directions): the change in the log of that variance along each direction.
 roots["slope"], term_slope
     The change in M = (K'K)^-1 along each: a packed matrix, plus weights on matrices that all outcomes share.
+pull
+    For autoregressions, (n_outcomes, n_directions, rank): M times the change in the coefficients along each.
 """
 
 import numpy as np
 
+from distglm.kernels.cautious_nulls import WidenedNull
 from distglm.kernels.contrasts import Contrast, ExactNull
 from distglm.kernels.jit import jit, leaf
 from distglm.kernels.solution import Roots, Solution
@@ -55,6 +58,33 @@ def covariance_null(solution: Solution, contrast: Contrast, terms: np.ndarray | 
     )
     df = df / (1 + df * extra / (2 * len(contrast)))
     return ExactNull(np.where(df > _UNDETERMINED, np.maximum(df, 1), np.nan))
+
+
+def serial_null(solution: Solution, contrast: Contrast, terms: np.ndarray | None, n_own: int) -> WidenedNull:
+    """For an autoregression of which each outcome estimates `n_own` coefficients alone.
+
+    The estimated coefficients move the effect, which adds twice that variance to first order (Kackar and
+    Harville 1984). And a series that looks less correlated than it is also seems to have more df than it has,
+    which lengthens the tail. The other constants were chosen by simulating series of 20 to 64 rows.
+    """
+    df, roots = covariance_null(solution, contrast, terms).df, solution.roots["cov"]
+    weights = np.ascontiguousarray(contrast.orthonormal().weights)
+    moved = _movement(weights, roots.table, roots.pattern, solution["pull"]) / solution["variance"]
+    doubt, share = np.minimum(2 / df - 2 / solution["variance_df"], 1), n_own / solution["variance_df"]
+    inflation = 1 + (2 + 10 * share) * moved + 5 * share**2
+    return WidenedNull(df, inflation, np.maximum(0.15 * doubt + 2.5 * doubt**2 + 7 * share**2, 1e-12))
+
+
+@jit
+def _movement(weights: np.ndarray, roots: np.ndarray, pattern: np.ndarray, pull: np.ndarray) -> np.ndarray:
+    """The mean variance that the parameters' errors give to the contrast's whitened rows."""
+    out, half, directions = np.zeros(pattern.size), np.empty_like(weights), np.empty_like(weights)
+    for j in range(pattern.size):
+        _directions(roots[pattern[j]], weights, half, directions)
+        for direction in directions:
+            for k in range(pull.shape[1]):
+                out[j] += dot(direction, pull[j, k]) ** 2 / len(weights)
+    return out
 
 
 @leaf

@@ -32,6 +32,11 @@ def log_t_tails(stat: ArrayLike, df: ArrayLike) -> np.ndarray:
     return out
 
 
+def log_tail(stat: np.ndarray, df_num: int | None, df: np.ndarray) -> np.ndarray:
+    """log p of F on `df_num`, or without that of a two-sided t."""
+    return log_f_tail(stat, df_num, df) if df_num else log_t_tails(stat, df)
+
+
 def _log_far_tail(log_stat: np.ndarray, df_num: np.ndarray, df: np.ndarray) -> np.ndarray:
     """log I_x(a, b) at x = df / (df + df_num * stat), by the incomplete beta function's continued fraction."""
     a, b = df / 2, df_num / 2

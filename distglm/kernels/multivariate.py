@@ -210,7 +210,7 @@ def _of_steps(
     return triangular.unpack_symmetric(2 * ss - (own[..., first] + own[..., second]) / 2), df[..., 0]
 
 
-def statistics(roots: np.ndarray, p: int, q: np.ndarray, df: np.ndarray) -> Arrays:
+def statistics(roots: np.ndarray, p: np.ndarray | int, q: np.ndarray, df: np.ndarray) -> Arrays:
     """The `STATISTICS` on a last axis, with their F approximations.
 
     `roots` are the eigenvalues of H / E in descending order, for p responses, q hypothesis df and `df` error

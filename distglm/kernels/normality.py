@@ -24,29 +24,43 @@ class Redundancy:
 
     `excess` is the mean over rows of the sum of the fourth powers of their residual's correlations with the
     others: 1 with a term for each pair of rows. `odds` is the rank over the residual degrees of freedom.
+    `lopsidedness` is the largest sum of cubes of a centred unit vector that the design spans, or nearly: that of
+    a small group is 1 over the root of its size. `echo` is the mean of Breusch and Pagan's statistic over its df,
+    which exceeds 1 where the squared residuals of small groups correlate.
     """
 
     excess: float = 0.0
     odds: float = 1.0
+    lopsidedness: float = 0.0
+    echo: float = 1.0
 
     @classmethod
     def of(cls, rows: Rows) -> "Redundancy":
         q = np.linalg.qr(rows.z.T[rows.scale > 0])[0]
         leverage, df = np.square(q).sum(axis=1), len(q) - q.shape[1]
+        toward = q[np.argsort(-leverage)[: min(64, max(_BLOCK_VALUES // len(q), 1))]] @ q.T
+        toward -= toward.mean(axis=1, keepdims=True)
+        squares = np.maximum(np.square(toward).sum(axis=1), 1e-12)
+        lopsidedness = float(((toward**3).sum(axis=1) / squares**1.5).max())
         if df < _MIN_DF:
-            return cls()
+            return cls(lopsidedness=lopsidedness)
         free = leverage < FULL_LEVERAGE
-        q = q[free] / np.sqrt(1 - leverage[free, None])
+        spread = np.sqrt(1 - leverage[free])
+        q = q[free] / spread[:, None]
         odds = np.square(q).sum(axis=1)
         light = odds <= _SLIGHT_ODDS
         total = np.square(odds[light]).sum() / (len(q) - 1)  # as if their correlations were equal
+        echo = np.square(odds[light]).sum()  # as if they were in groups
         heavy, step = np.flatnonzero(~light), max(_BLOCK_VALUES // len(q), 1)
         for start in range(0, heavy.size, step):
             block = heavy[start : start + step]
             correlations = q[block] @ q.T
             correlations[np.arange(block.size), block] = 0.0
-            total += np.square(np.square(correlations)).sum()
-        return cls(float(total) / len(q), max(len(q) - df, 1) / df)
+            squares = np.square(correlations)
+            total += np.square(squares).sum()
+            echo += spread[block] @ (squares * correlations) @ spread
+        echo = 1 + max(echo, 0.0) / max(q.shape[1] - 1, 1)
+        return cls(float(total) / len(q), max(len(q) - df, 1) / df, lopsidedness, echo)
 
 
 def shape(powers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -84,7 +98,10 @@ def log_p(
     skew *= np.sqrt(6 * (size + 3) * (size + 5) / (size * (size - 2) * (size - 3)))
     # With many columns the kurtosis has a longer lower tail. This allowance was chosen by simulation.
     skew *= np.where(kurtosis < 0, np.cbrt(df / (n - 1)), 1)
-    larger = np.maximum(np.abs(_skewness_score(skewness, size)), np.abs(_kurtosis_score(kurtosis, skew)))
+    # So was this one, for the curve's tails, which are too short with some hundreds of rows.
+    score, short = _kurtosis_score(kurtosis, skew), 0.028 * np.exp(-np.square(np.log(size / 250)) / 3)
+    score /= 1 + short * np.minimum(np.maximum(-score, score - 2.3).clip(0), 6)
+    larger = np.maximum(np.abs(_skewness_score(skewness, size)), np.abs(score))
     one = np.log(2) + special.log_ndtr(-larger)
     return np.minimum(one + np.log(2 - np.exp(one)), 0.0)
 

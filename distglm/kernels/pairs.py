@@ -53,11 +53,9 @@ class Family:
         if isinstance(null, ExactNull):
             alone, adjusted = self.log_p(stat[:, None], null.df)
             return alone[:, 0], adjusted[:, 0], critical
-        alone = null.log_p(log_t_tails(stat, null.df))
+        alone = null.log_p(stat)
         # Where p underflows, the adjustment has long been a constant factor.
         equivalent = t_quantile(np.exp(np.maximum(alone, -200)), null.df)
         before, after = self.log_p(equivalent[:, None], null.df)
-        each, nominal = np.exp(log_t_tails(critical, null.df)), np.full(stat.size, np.nan)
-        for p in np.unique(each[each > 0]).tolist():
-            np.copyto(nominal, null.nominal_p(p), where=each == p)
-        return alone, np.minimum(alone + (after - before)[:, 0], 0), t_quantile(nominal, null.df)
+        critical = null.critical(np.exp(log_t_tails(critical, null.df)))
+        return alone, np.minimum(alone + (after - before)[:, 0], 0), critical

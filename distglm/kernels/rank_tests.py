@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from distglm.kernels import distributions, rank_nulls
+from distglm.kernels.cautious_nulls import guarded
 from distglm.kernels.chi_square import log_chi_square_tail
 from distglm.kernels.jit import jit
 from distglm.kernels.status import Status
@@ -146,6 +147,10 @@ def kruskal_wallis(y: np.ndarray, options: Options, members: np.ndarray, ends: n
     return {"effect": effect, "stat": stat, "df": df, **results, "n": n.astype(np.int64), "status": status}
 
 
+def _correlation_log_p(r: np.ndarray, n: np.ndarray) -> np.ndarray:
+    return distributions.log_t_tails(r * np.sqrt((n - 2) / (1 - r**2)), n - 2)
+
+
 def spearman(y: np.ndarray, options: Options, x: Ranked) -> Arrays:
     """`x` is the predictor over all the rows used. It is ranked again among the rows of an outcome with gaps."""
     ranked = Ranked.of(options.columns(y), options.tolerance)
@@ -158,7 +163,15 @@ def spearman(y: np.ndarray, options: Options, x: Ranked) -> Arrays:
         squares[gappy], ties[gappy], log_swaps[gappy] = own.squares, own.ties, own.log_swaps
     status = ranked.status(2, squares > 0)
     rho = np.clip(products / np.sqrt(squares * ranked.squares), -1, 1)
-    beyond = distributions.log_t_tails(rho * np.sqrt((n - 2) / (1 - rho**2)), n - 2) - np.log(2)
+    beyond = _correlation_log_p(rho, n)
+    if (
+        options.exact
+    ):  # t's tails are too short, so guard them by a correlation with rho's variance and kurtosis
+        kurtosis = 3 * (((25.0 * n - 38) * n - 35) * n + 72) / (25.0 * n * (n + 1) * (n - 1))
+        size = (3 + kurtosis) / (3 - kurtosis)
+        guard = _correlation_log_p(rho * np.sqrt((n - 1) / (size - 1)), size)
+        beyond = np.where(np.abs(rho) < 1, guarded(beyond, guard), beyond)
+    beyond -= np.log(2)
     # t is infinite at rho = 1, but no tail is smaller than the chance of the observed ranking itself.
     least = np.maximum(log_swaps, ranked.log_swaps) - special.gammaln(n + 1)
     beyond = np.maximum(beyond, np.minimum(least, -np.log(2)))

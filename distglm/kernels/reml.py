@@ -39,12 +39,15 @@ class Estimates(NamedTuple):
     The coefficients' covariance is `scale` K'K, with K in `root`. Its own sampling error is the sum of
     `scale` K' S K over the packed matrices S in `errors`, each times an independent standard normal.
     With group variances, the last S is instead the part owed to groups whose variance is all but zero.
+    For random effects, `caution` has the same S by the expected information, and last the share of the
+    covariance that it lacks (see `reml_caution`).
     """
 
     step: np.ndarray  # from the least-squares coefficients
     root: np.ndarray
     scale: np.ndarray
     errors: np.ndarray
+    caution: np.ndarray
     residual: np.ndarray
     components: np.ndarray
     boundary: np.ndarray
@@ -56,11 +59,13 @@ def refit(
 ) -> Solution:
     """Run `kernel(batch, model, estimates)` from least squares. `sizes` count the parameters and components."""
     roots, n, which = start.gram_roots, len(start), start.testable_by_pattern()
+    n_cautions = (sizes[0] + 1) * getattr(model, "intercepts", True)  # none for group variances
     out = Estimates(
         np.zeros_like(start["coef"], order="C"),
         roots.table[roots.pattern],
         np.ones(n),
         np.zeros((n, sizes[0], roots.table.shape[1])),
+        np.zeros((n, n_cautions, roots.table.shape[1])),
         np.full(n, np.nan),
         np.full((n, sizes[1]), np.nan),
         np.zeros(n, np.int8),
@@ -83,6 +88,7 @@ def refit(
         sigma=sigma,
         status=np.where(failed, out.failure, start["status"]),
         covariance_errors=out.errors,
+        **({"caution": out.caution.astype(np.float32)} if n_cautions else {}),
         components=out.components * start["variance"][:, None],
         boundary=out.boundary,
     )

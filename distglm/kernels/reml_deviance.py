@@ -52,6 +52,12 @@ def make_points(blocks: Blocks, count: int) -> Points:
 
 
 @leaf
+def ahead(k: int, other: int) -> int:
+    """The point moved along the parameters k and other <= k. The next one is moved the opposite way."""
+    return 1 + k * (k + 1) + 2 * other
+
+
+@leaf
 def evaluate(blocks: Blocks, points: Points) -> None:
     """The deviance at every point, with the residual variance profiled out."""
     n, size, count = len(blocks.z), len(blocks.rest), len(points.factors)

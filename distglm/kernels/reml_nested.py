@@ -20,7 +20,8 @@ from distglm.kernels.reml import (
     pattern_basis,
 )
 from distglm.kernels.reml_blocks import Blocks, Effects, first_unidentified, make_blocks, set_outcome
-from distglm.kernels.reml_deviance import Points, evaluate, make_points
+from distglm.kernels.reml_caution import nested_caution
+from distglm.kernels.reml_deviance import Points, ahead, evaluate, make_points
 from distglm.kernels.triangular import add_scaled, dot, row
 
 _DIFFERENCE = 4e-4
@@ -65,6 +66,7 @@ def fit_nested(batch: Batch, effects: Effects, out: Estimates) -> None:
             if not out.failure[place]:
                 keep_coefficients(batch, j, points.roots[0], out)
                 _keep(blocks, search, points, out, place)
+                nested_caution(blocks, effects.free, search.factor, search.units, points, out.caution[place])
             j += 1
         first = j
 
@@ -109,12 +111,6 @@ def _add_step(free: np.ndarray, k: int, length: float, units: np.ndarray, factor
 
 
 @leaf
-def _ahead(k: int, other: int) -> int:
-    """The point moved along the parameters k and other <= k. The next one is moved the opposite way."""
-    return 1 + k * (k + 1) + 2 * other
-
-
-@leaf
 def _differentiate(blocks: Blocks, free: np.ndarray, search: _Search, points: Points) -> float:
     """Set the gradient and the Hessian at `factor`, which is point 0, and return the deviance there."""
     h, hessian, found = _DIFFERENCE, search.hessian, points.deviances
@@ -126,15 +122,15 @@ def _differentiate(blocks: Blocks, free: np.ndarray, search: _Search, points: Po
     for k in range(len(free)):
         for other in range(k + 1):
             for side in range(2):
-                factor = points.factors[_ahead(k, other) + side]
+                factor = points.factors[ahead(k, other) + side]
                 _add_step(free, k, -h if side else h, search.units, factor)
                 if other < k:
                     _add_step(free, other, -h if side else h, search.units, factor)
     evaluate(blocks, points)
     for k in range(len(free)):
-        search.gradient[k] = (found[_ahead(k, k)] - found[_ahead(k, k) + 1]) / (2 * h)
+        search.gradient[k] = (found[ahead(k, k)] - found[ahead(k, k) + 1]) / (2 * h)
         for other in range(k, -1, -1):
-            curvature = (found[_ahead(k, other)] + found[_ahead(k, other) + 1] - 2 * found[0]) / h**2
+            curvature = (found[ahead(k, other)] + found[ahead(k, other) + 1] - 2 * found[0]) / h**2
             if other < k:
                 curvature = (curvature - hessian[k, k] - hessian[other, other]) / 2
             hessian[k, other] = hessian[other, k] = curvature
@@ -199,8 +195,8 @@ def _keep(blocks: Blocks, search: _Search, points: Points, out: Estimates, place
     errors, slope, square = out.errors[place], np.empty(root.size), np.empty((rank + 2, rank + 1))
     for k in range(size):
         slope[:] = 0.0
-        add_scaled(0.5 / _DIFFERENCE, points.totals[_ahead(k, k)], slope)
-        add_scaled(-0.5 / _DIFFERENCE, points.totals[_ahead(k, k) + 1], slope)
+        add_scaled(0.5 / _DIFFERENCE, points.totals[ahead(k, k)], slope)
+        add_scaled(-0.5 / _DIFFERENCE, points.totals[ahead(k, k) + 1], slope)
         congruence(root, slope, slope, square)
         for i in range(rank):  # the profiled residual variance moves too
             row(slope, i)[i] -= slope[-1]

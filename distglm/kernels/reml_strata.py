@@ -23,6 +23,7 @@ from distglm.kernels.reml import (
     pattern_basis,
     runs,
 )
+from distglm.kernels.reml_caution import add_direction, finish
 from distglm.kernels.triangular import add_scaled, dot, inverse_root, row, solve_with_root
 
 # Log variances, relative to least squares'. Below them the normal equations lose too many digits.
@@ -96,6 +97,8 @@ def fit_strata(batch: Batch, groups: Groups, out: Estimates) -> None:
             else:
                 keep_coefficients(batch, j, work.root, out)
                 _keep(strata, x, lower, work, slots.size / observed.size, out, place)
+                if groups.intercepts:
+                    _keep_caution(strata, work, out.caution[place])
             j += 1
         first = j
 
@@ -322,3 +325,26 @@ def _keep(
             out.components[place, own] = 0.0
             add_scaled(-1.0, work.slopes[own, :packed], out.errors[place, -1])
         out.residual[place] += np.exp(x[own]) * strata.counts[c] / strata.edges[-1]
+
+
+@leaf
+def _keep_caution(strata: _Strata, work: _Work, out: np.ndarray) -> None:
+    """For the one parameter beside the scale, with exact derivatives (see `reml_caution`)."""
+    rank, slope, curvature = work.square.shape[1] - 1, work.slopes[-1], work.total
+    df, level, information = -float(rank), 0.0, 0.0
+    curvature[:] = 0.0
+    for c in range(strata.counts.size):
+        count, share = strata.counts[c], work.jacobian[c, -1]
+        df, level, information = df + count, level + count * share, information + count * share**2
+        add_scaled(work.weights[c] * share**2, strata.grams[c], curvature)
+    congruence(work.root, curvature, curvature, work.square)
+    for i in range(rank):
+        own = row(slope, i)
+        df, level = df + row(strata.filler, i)[i], level + own[i]
+        information += 2 * dot(own, own) - own[i] ** 2 - 2 * row(curvature, i)[i]
+    deviation = np.sqrt(2 / max(information - level**2 / df, 1e-3))
+    for k in range(slope.size):
+        slope[k] *= deviation
+        curvature[k] *= deviation**2
+    add_direction(slope, level * deviation, df, work.square, out[0], out[-1])
+    finish(curvature, df, rank, out)

@@ -1,4 +1,4 @@
-"""Univariate repeated-measures ANOVA, with the tests and corrections for sphericity.
+"""Repeated-measures ANOVA: univariate, with the tests and corrections for sphericity, and multivariate.
 
 Orthonormal contrasts of a subject's cells fall into strata, one for each within-subject effect. A stratum's
 sums of squares add up those of its contrasts, each fitted by the between-subject design.
@@ -18,11 +18,12 @@ from distglm.kernels.influence import weighted_residuals
 from distglm.kernels.jit import jit
 from distglm.kernels.least_squares import fit_panel
 from distglm.kernels.multivariate import ROUNDING, Arrays, transformed_responses
-from distglm.kernels.sequential import Steps
+from distglm.kernels.sequential import GIVEN, Steps
 from distglm.kernels.status import Status
 from distglm.kernels.triangular import dot, inverse_root, row
 
 _SINGULAR = 1e-13  # of a contrast's error, left after the earlier contrasts'
+_ABSENT = 1e-12  # a principal component's variance, over the first's
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Request:
     steps
         The between-subject hypotheses. The intercept comes first.
     correction
-        The name of the p-value to report as `p`: "gg" or "hf"; or "wilks" for the multivariate test.
+        The name of the p-value to report as `p`: "gg" or "hf"; or "multivariate" or "wilks" for those tests.
     """
 
     slots: np.ndarray
@@ -67,10 +68,12 @@ def test_panel(y: np.ndarray, rows: Rows, request: Request) -> Arrays:
     columns, n_cells = responses.reshape(-1, n_subjects).T, len(transform)
     solution = fit_panel(rows, columns, request.noise)
     residuals = weighted_residuals(rows, columns, solution).reshape(size, n_cells, n_subjects)
-    ss, df_num = (
-        np.hstack(each).reshape(size, n_cells, -1)
-        for each in zip(*(step.sums_of_squares(solution) for step in request.steps), strict=True)
-    )
+    parts, *totals = zip(*(step.decompose(solution) for step in request.steps), strict=True)
+    ss, df_num = (np.hstack(each).reshape(size, n_cells, -1) for each in totals)
+    effects = [
+        each[:, step.group != GIVEN].reshape(size, n_cells, -1)
+        for each, step in zip(parts, request.steps, strict=True)
+    ]
     n, df, own = solution["n"][::n_cells], solution["df"][::n_cells], solution["status"][::n_cells]
     floor = np.square(ROUNDING * norms @ np.abs(transform.T))
     rss, tss = solution["rss"].reshape(size, -1), solution["tss"].reshape(size, -1)
@@ -88,26 +91,42 @@ def test_panel(y: np.ndarray, rows: Rows, request: Request) -> Arrays:
         tested = slice(0 if tables else 1, None)
         sums = ss[:, part, tested].sum(axis=1), df_num[:, part.start, tested]
         tables.append(_table(*sums, error, df, len(contrasts), shape, status, request.correction))
-        if request.correction == "wilks":
-            tables[-1] |= _wilks(
-                responses[:, part], np.sqrt(floor[:, part]), contrasts, tested, rows, request
-            )
+        if request.correction in ("multivariate", "wilks") and len(contrasts) > 1:
+            own_effects = [each[:, part] for each in effects[tested]]
+            tables[-1] |= _multivariate(residuals[:, part], own_effects, df, tables[-1], request.correction)
     return {**{name: np.hstack([each[name] for each in tables]) for name in tables[0]}, "n": n}
 
 
-def _wilks(
-    responses: np.ndarray,
-    floor: np.ndarray,
-    contrasts: np.ndarray,
-    tested: slice,
-    rows: Rows,
-    request: Request,
+def _multivariate(
+    residuals: np.ndarray, effects: list[np.ndarray], df: np.ndarray, table: Arrays, correction: str
 ) -> Arrays:
-    """The multivariate test of one stratum, which assumes nothing about its covariance."""
-    own = multivariate.Request(contrasts, request.steps, request.noise)
-    found = multivariate.test_responses(rows, responses.reshape(-1, responses.shape[-1]).T, floor, None, own)
-    k, names = multivariate.STATISTICS.index("wilks"), ("stat", "df_num", "df", "p", "mlog10p", "z")
-    return {**{name: found[name][:, tested, k] for name in names}, "status": found["status"][:, tested]}
+    """Wilks' tests of one stratum, from (n_outcomes, d, any) residuals and each hypothesis' independent parts.
+
+    With few subjects they take the leading principal components of H + E. Those depend on the data through that
+    sum alone, which leaves the null distribution as it is (Läuter, Glimm and Kropf 1996).
+    """
+    d, status = residuals.shape[1], table["status"].copy()
+    valid = (status == Status.OK).any(axis=1)
+    data = np.where(valid[:, None, None], np.concatenate([*effects, residuals], axis=2), 0.0)
+    if d > data.shape[2]:  # a rotation of the contrasts leaves only so many
+        data = np.linalg.qr(data, "r")
+    *effects, residuals = np.split(data, np.cumsum([each.shape[2] for each in effects]), axis=2)
+    error, columns = residuals @ residuals.mT, []
+    wanted = np.full(len(df), d) if correction == "wilks" else np.minimum(np.ceil(df / 2), d)
+    for k, effect in enumerate(effects):
+        variances, axes = (each[..., ::-1] for each in np.linalg.eigh(error + effect @ effect.mT))
+        kept = (np.arange(variances.shape[1]) < wanted[:, None]) & (variances > _ABSENT * variances[:, :1])
+        scores = effect.mT @ axes * np.where(kept, variances**-0.5, 0)[:, None]
+        shares = np.linalg.eigvalsh(scores @ scores.mT)[:, ::-1].clip(0, 1 - _ABSENT)
+        status[:, k] = np.select(
+            [status[:, k] != Status.OK, df < wanted, (kept.sum(axis=1) < d) & (correction == "wilks")],
+            [status[:, k], Status.NO_RESIDUAL_DF, Status.EXACT_FIT],
+        )
+        df_between = np.where(status[:, k] == Status.OK, table["df_num"][:, k] / d, np.nan)
+        columns.append(multivariate.statistics(shares / (1 - shares), kept.sum(axis=1), df_between, df))
+    wilks, names = multivariate.STATISTICS.index("wilks"), ("stat", "df_num", "df", "p", "mlog10p", "z")
+    found = {name: np.column_stack([each[name][:, wilks] for each in columns]) for name in names}
+    return {**found, "status": status}
 
 
 def _table(
@@ -142,6 +161,9 @@ def _table(
         "df": df,
         **distributions.upper_tail_results(log_p.get(correction, log_p["gg"])),
         "eta2_partial": ss / (ss + error),
+        "stat_univariate": stat,
+        "df_num_univariate": df_num,
+        "df_univariate": df,
         **{f"p_{name}": np.exp(values) for name, values in log_p.items()},
         **{name: tested(values) for name, values in shape.items()},
         "status": status.astype(np.int8),

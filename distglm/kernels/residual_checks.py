@@ -7,6 +7,7 @@ import numpy as np
 
 from distglm.kernels import distributions, moments, normality
 from distglm.kernels.basis import Rows
+from distglm.kernels.cautious_nulls import guarded
 from distglm.kernels.chi_square import log_chi_square_tail
 from distglm.kernels.influence import FULL_LEVERAGE, set_leverage, spread, studentized, weighted_residuals
 from distglm.kernels.jit import jit, leaf
@@ -146,7 +147,7 @@ def finish(total: Tally, solution: Solution, redundancy: Redundancy) -> dict[str
     variance_stat, variance_df = _breusch_pagan(total.squares)
     log_p = [
         normality.log_p(skewness, kurtosis, count, df, redundancy),
-        log_chi_square_tail(variance_stat, variance_df),
+        _breusch_pagan_log_p(variance_stat, variance_df, count, redundancy),
         np.minimum(distributions.log_t_tails(farthest, df - 1) + np.log(count), 0.0),
     ]
     values = {
@@ -174,6 +175,15 @@ def _breusch_pagan(sums: Moments) -> tuple[np.ndarray, np.ndarray]:
     n = sums.count[sums.pattern]
     total = sums.squares - sums.cross[:, 0] ** 2 / n
     return np.where((df > 0) & (total > 1e-16 * n), n * explained / total, np.nan), df
+
+
+def _breusch_pagan_log_p(stat: np.ndarray, df: np.ndarray, n: np.ndarray, design: Redundancy) -> np.ndarray:
+    """Chi-square, guarded against small groups: their correlated residuals, and one group's long tail."""
+    size = max(design.lopsidedness, 1e-4) ** -2
+    excess = np.sqrt(2 * stat / np.maximum(1 - stat / n, 0.5) / size)
+    alone = log_chi_square_tail(size * (excess - np.log1p(excess)), np.ones_like(df))
+    guard = np.maximum(log_chi_square_tail(stat / design.echo, df), alone + np.log(df / 4) / 2)
+    return guarded(log_chi_square_tail(stat, df), np.minimum(guard, 0))
 
 
 @jit

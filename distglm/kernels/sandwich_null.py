@@ -4,35 +4,43 @@ import numpy as np
 
 from distglm.kernels import triangular
 from distglm.kernels.basis import Rows
+from distglm.kernels.cautious_nulls import GuardedNull, WidenedNull
 from distglm.kernels.clustering import cluster_rows, effective_df
-from distglm.kernels.contrasts import Contrast, ExactNull
+from distglm.kernels.contrasts import Contrast, ExactNull, Null
 from distglm.kernels.orthogonal import members_by_pattern
 from distglm.kernels.sandwich import Sandwich
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status
 
 _VANISHED = 1e-11  # of the classical variance
+_SLIGHT = 0.02  # of CR2's variance
 
 
-def sandwich_null(solution: Solution, contrast: Contrast, sandwich: Sandwich, rows: Rows | None) -> ExactNull:
-    """n - rank df for HC, clusters - 1 for CR1, Satterthwaite's for CR2 (which needs `rows`). NaN: no test."""
-    df, factor, k = solution["df"], np.ones(len(solution)), len(contrast)
+def sandwich_null(solution: Solution, contrast: Contrast, sandwich: Sandwich, rows: Rows | None) -> Null:
+    """n - rank df for HC, clusters - 1 for CR1, Satterthwaite's for CR2 (which needs `rows`). NaN: no test.
+
+    CR2's theory takes the errors as independent. With unequal clusters, its test needs a guard for when they aren't.
+    """
+    df, factor, k, guard = solution["df"], np.ones(len(solution)), len(contrast), None
     if sandwich.kind == "CR1":
         df = np.where(solution["n_clusters"] > k, solution["n_clusters"] - 1.0, np.nan)
     elif rows is not None:
-        eta = _effective_df(solution, contrast, sandwich, rows)
+        eta, left, inflation = _effective_df(solution, contrast, sandwich, rows).T
         df = np.where(eta > k - 1, eta - k + 1, np.nan)
-        factor = df / eta
+        factor, inflation = df / eta, np.maximum(inflation - _SLIGHT, 1)
+        # Losing all the df that the theory says was needlessly conservative in simulations.
+        guard = WidenedNull(df * np.minimum(left, 1) ** 0.6, inflation)
     # Residuals that are all zero where the contrast looks would make any effect infinitely significant.
     own, classical = (
         triangular.variances(roots.table, contrast.weights)[roots.pattern]
         for roots in (solution.roots["cov"], solution.gram_roots)
     )
-    return ExactNull(np.where((own < _VANISHED * classical).any(axis=1), np.nan, df), factor)
+    df = np.where((own < _VANISHED * classical).any(axis=1), np.nan, df)
+    return ExactNull(df, factor) if guard is None else GuardedNull(df, guard, factor)
 
 
 def _effective_df(solution: Solution, contrast: Contrast, sandwich: Sandwich, rows: Rows) -> np.ndarray:
-    roots, gaps, out = solution.gram_roots, solution.roots["gaps"], np.full(len(solution), np.nan)
+    roots, gaps, out = solution.gram_roots, solution.roots["gaps"], np.full((len(solution), 3), np.nan)
     tested = np.flatnonzero(contrast.status(solution) == Status.OK)
     for number, members in members_by_pattern(roots.pattern[tested]):
         words = gaps.table[gaps.pattern[tested[members[0]]]]

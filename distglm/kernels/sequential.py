@@ -33,16 +33,20 @@ class Steps:
 
     def sums_of_squares(self, solution: Solution) -> tuple[np.ndarray, np.ndarray]:
         """Least squares' sums of squares and their degrees of freedom, both (n_outcomes, n_groups)."""
-        roots = solution.gram_roots
+        return self.decompose(solution)[1:]
+
+    def decompose(self, solution: Solution) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each row's signed root of its sum of squares, (n_outcomes, n_rows), then `sums_of_squares`."""
+        roots, parts = solution.gram_roots, self.contrast.effects(solution)
         by_pattern = np.argsort(roots.null_pattern, kind="stable")
-        return _sums_of_squares(
+        return parts, *_sums_of_squares(
             roots.table,
             roots.pattern,
             np.argsort(roots.pattern, kind="stable"),
             roots.null[by_pattern] @ self.contrast.weights.T,
             np.searchsorted(roots.null_pattern[by_pattern], np.arange(len(roots.table) + 1)),
             self.contrast.weights,
-            self.contrast.effects(solution),
+            parts,
             self.group,
             self.n_groups,
             self.marginal,

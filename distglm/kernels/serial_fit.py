@@ -15,6 +15,7 @@ from distglm.kernels.least_squares import fit_panel
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
 from distglm.kernels.stencil_newton import Minimum, minimise_widely, slopes_along, spread_at, stencil
+from distglm.kernels.triangular import unpack_symmetric
 
 BOUND = 6.0  # on theta: a partial autocorrelation of 0.999988
 _VAGUE = 30.0  # a standard error of theta that shows the likelihood to have levelled off
@@ -88,6 +89,11 @@ class _Complete:
         information, rss = solve_bordered(self.terms.grams, weights, self.borders, which, inverses)
         return log_det + information, rss, weights
 
+    def pull(self, slopes: np.ndarray, step: np.ndarray) -> np.ndarray:
+        """g' - M' step, which is M times the coefficients' slope, from the slopes of the weights."""
+        moved = step @ unpack_symmetric(self.terms.grams)
+        return slopes @ (self.borders[..., :-1] - moved.swapaxes(0, 1))
+
 
 class _Filtered:
     """Any outcomes, whitened afresh for each value of the parameters."""
@@ -100,7 +106,7 @@ class _Filtered:
         self.lost = packed_lost_information(fit.gram_roots, which)
 
     def solve(self, points: np.ndarray, which: np.ndarray, inverses: np.ndarray) -> tuple[np.ndarray, ...]:
-        """log det V + log det M, the whitened sum of squares, and the packed M."""
+        """log det V + log det M, the whitened sum of squares, and the packed [[M, g], [g', s]]."""
         timeline, size, n_points = self.series.timeline, self.lost.shape[1], points.shape[1]
         grams, log_det = whitened_grams(
             self.series.z, self.residuals[which], timeline.run, timeline.time, *process(points)
@@ -114,7 +120,11 @@ class _Filtered:
             for s in range(n_points)
         ]
         information, rss = np.concatenate(solved, axis=2)
-        return log_det + information, rss, grams[..., :size]
+        return log_det + information, rss, grams
+
+    def pull(self, slopes: np.ndarray, step: np.ndarray) -> np.ndarray:
+        size = self.lost.shape[1]
+        return slopes[..., size:-1] - np.einsum("jkab,jb->jka", unpack_symmetric(slopes[..., :size]), step)
 
 
 Tile = _Complete | _Filtered
@@ -175,6 +185,7 @@ def fit_serial(rows: Rows, y: np.ndarray, series: Series, pooled: Minimum | None
     )
     roots = replace(replace(gram, table=gram.table[:, :0]).own(table[1:, :0]), table=table)
     offsets, boundary = stencil(order), np.zeros(count, bool)
+    pull = np.zeros((count, order, coef.shape[1]))
 
     for tile in _tiles(series, y, fit):
         which, found = tile.which, _estimate(series, tile, fit["n"][tile.which], pooled)
@@ -194,11 +205,13 @@ def fit_serial(rows: Rows, y: np.ndarray, series: Series, pooled: Minimum | None
             table[0], roots.pattern[which] = inverses[0, :size], 0
         else:
             table[which + 1] = inverses[:, :size]
+        change = slopes_along(spread, information)
+        pull[which] = tile.pull(change, inverses[:, size:])
         if isinstance(tile, _Complete):
-            term_slope[which] = slopes_along(spread, information)
+            term_slope[which] = change
         else:
             slope_pattern[which] = sum(map(len, slopes)) + np.arange(which.size)
-            slopes.append(slopes_along(spread, information).reshape(which.size, -1))
+            slopes.append(change[..., :size].reshape(which.size, -1))
         failed = which[~(found.converged & (rss > 0).all(axis=1))]
         status[failed] = Status.NOT_CONVERGED
         coef[failed] = variance[failed] = theta[failed] = np.nan
@@ -211,6 +224,7 @@ def fit_serial(rows: Rows, y: np.ndarray, series: Series, pooled: Minimum | None
         variance_df=fit["df"],
         variance_slope=variance_slope,
         term_slope=term_slope,
+        pull=pull,
     ).values
     cov = roots if pooled is None else roots.take(slice(None))
     return Solution(

@@ -10,15 +10,21 @@ from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
 
 _FLOOR = 1e-5  # of the median, so that a few variances near 0 don't dominate the logs
+_SLIGHT, _SLIGHT_SHARE = 0.02, 0.05  # a standard error of the prior's variance of logs that changes nothing
 
 
 @dataclass(frozen=True)
 class Prior:
-    """`pooled_df` is that of all the outcomes together, which no one outcome's total can exceed."""
+    """`pooled_df` is that of all the outcomes together, which no one outcome's total can exceed.
+
+    A prior from few outcomes is `uncertain`. Taking it as known would make the tests liberal, so it is widened by
+    its standard error, and the total df are combined with the pooled ones as if both errors added up.
+    """
 
     variance: float
     df: float
     pooled_df: float
+    uncertain: bool
 
     @classmethod
     def of(cls, variances: np.ndarray, df: np.ndarray) -> "Prior":
@@ -26,11 +32,15 @@ class Prior:
         variances = np.maximum(variances, _FLOOR * np.median(variances))
         halves, counts = np.unique(df / 2, return_counts=True)
         logs = np.log(variances) - (special.digamma(halves) - np.log(halves))[np.searchsorted(halves, df / 2)]
-        excess = logs.var(ddof=1) - np.average(special.polygamma(1, halves), weights=counts)
+        noise, fourth = (np.average(special.polygamma(k, halves), weights=counts) for k in (1, 3))
+        excess = max(logs.var(ddof=1) - noise, 0)
+        error = math.sqrt((fourth + 2 * (excess + noise) ** 2) / (logs.size - 1))
+        excess += (allowance := max(error - _SLIGHT - _SLIGHT_SHARE * excess, 0))
         if excess <= 0:
-            return cls(float(variances.mean()), math.inf, float(df.sum()))
+            return cls(float(variances.mean()), math.inf, float(df.sum()), False)
         half = _inverse_trigamma(excess)
-        return cls(math.exp(logs.mean() + special.digamma(half) - math.log(half)), 2 * half, float(df.sum()))
+        variance = math.exp(logs.mean() + special.digamma(half) - math.log(half))
+        return cls(variance, 2 * half, float(df.sum()), bool(allowance))
 
     def posterior(self, solution: Solution) -> Solution:
         """Outcomes with no residual of their own borrow the prior's, and so become testable."""
@@ -40,11 +50,14 @@ class Prior:
         lost = np.isin(roots.pattern, roots.null_pattern)
         variance = solution["rss"] / (df + self.df) + self.variance / (1 + df / self.df)
         variance = np.where(usable, variance, solution["variance"])
+        total = np.minimum(df + self.df, self.pooled_df)
+        if self.uncertain:
+            total = np.maximum(1 / (1 / (df + self.df) + 1 / self.pooled_df), df)
         return solution.with_values(
             variance=variance,
             sigma=np.sqrt(variance),
             sigma_residual=solution["sigma"],
-            df=np.where(usable, np.minimum(df + self.df, self.pooled_df), df),
+            df=np.where(usable, total, df),
             status=np.where(borrows, np.where(lost, Status.NOT_ESTIMABLE, Status.OK), status).astype(np.int8),
         )
 

@@ -9,7 +9,7 @@ from distglm.cli.analysis import add_data_arguments, add_output_arguments, check
 from distglm.cli.commands.ingest import add_names, names
 from distglm.cli.options import cluster
 
-_NOT_PRINTED = ["p_gg", "p_hf", "ss_error", "mauchly_w"]
+_NOT_PRINTED = ["p_hf", "ss_error", "mauchly_w", "df_num_univariate", "df_univariate", "epsilon_hf"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--type", default="3", help="1, 2 or 3 (default)")
     parser.add_argument(
         "--sphericity",
-        default="gg",
-        help="gg (Greenhouse-Geisser, default), hf (Huynh-Feldt) or wilks (the multivariate test)",
+        default="multivariate",
+        help="multivariate (default), wilks (never on fewer components), gg (Greenhouse-Geisser) or hf (Huynh-Feldt)",
     )
     add_output_arguments(parser)
 

@@ -183,10 +183,7 @@ def _means(solution: Solution, estimates: _Estimates, level: float) -> dict[str,
     df = np.repeat(solution["df"][:, None], effect.shape[1], axis=1)
     margin = se * distributions.t_quantile(1 - level, solution["df"])[:, None]
     for k, null in nulls.items():
-        df[:, k], margin[:, k] = (
-            null.df,
-            se[:, k] * distributions.t_quantile(null.nominal_p(1 - level), null.df),
-        )
+        df[:, k], margin[:, k] = null.df, se[:, k] * null.critical(1 - level)
     return {
         "estimate": effect,
         "se": se,

@@ -21,7 +21,8 @@ def moderate(fit: "Fit") -> "Fit":
 
     Its t and F tests are moderated: `sigma` is the posterior standard deviation, and `df` includes the
     prior's. ``extras["prior"]`` holds the prior's `variance` and `df`. The outcomes must share their units.
-    Masked, constant and failed outcomes have no part in the prior.
+    Masked, constant and failed outcomes have no part in the prior. Where they are too few to settle it, it is
+    made weaker than limma's, whose tests are then liberal.
 
     References
     ----------
@@ -41,7 +42,8 @@ def moderate(fit: "Fit") -> "Fit":
     parts = stored.map("moderating", _stored_posterior, prior, Keeper(scratch.path, 0))
     methods = (
         f"Variances were moderated by empirical Bayes (Smyth 2004) towards a prior of {prior.variance:.4g} "
-        f"on {prior.df:.4g} degrees of freedom, estimated from {count} outcomes."
+        f"on {prior.df:.4g} degrees of freedom, estimated from {count} outcomes"
+        f"{' and widened for its own uncertainty' * prior.uncertain}."
     )
     parameters = {"parameter": np.array(["variance", "df"], object)}
     record = xr.DataArray([prior.variance, prior.df], parameters, "parameter", attrs={"methods": methods})

@@ -25,6 +25,8 @@ from distglm.model.survey import learn_design
 from distglm.model.variables import Data, Variables
 
 _CORRECTIONS = {
+    "multivariate": "Tests are multivariate (Wilks' lambda with Rao's F), and do not assume sphericity. An effect "
+    "with more contrasts than half the error degrees of freedom is tested on that many principal components.",
     "gg": "P-values have the Greenhouse-Geisser correction for non-sphericity; degrees of freedom are before it.",
     "hf": "P-values have the Huynh-Feldt correction for non-sphericity; degrees of freedom are before it.",
     "wilks": "Tests are multivariate (Wilks' lambda with Rao's F), and do not assume sphericity.",
@@ -41,7 +43,7 @@ def rm_anova(
     dim: str | None = None,
     mask: str | xr.DataArray | None = None,
     type: int | str = 3,
-    sphericity: str = "gg",
+    sphericity: str = "multivariate",
 ) -> xr.Dataset:
     """Test within-subject factors, between-subject terms and all their interactions, at every outcome.
 
@@ -61,15 +63,16 @@ def rm_anova(
         1, 2 or 3: how between-subject terms are adjusted for each other, as in `Fit.anova`. Type 3 tests the
         within-subject effects on the unweighted mean of the groups, and needs centred covariates.
     sphericity
-        The correction that `p` has: ``"gg"`` (Greenhouse-Geisser) or ``"hf"`` (Huynh-Feldt). With ``"wilks"``,
-        `stat`, its degrees of freedom and `p` are the multivariate test's, which is accurate in the far tail.
+        The test that gives `stat`, its degrees of freedom and `p`. ``"multivariate"`` holds its level under any
+        covariance: it is ``"wilks"``, but on principal components where subjects are few. ``"gg"``
+        (Greenhouse-Geisser) and ``"hf"`` (Huynh-Feldt) correct the univariate F, and are liberal in the far tail.
 
     Returns
     -------
     xarray.Dataset
-        On `term`: ``ss ss_error stat df_num df p mlog10p z eta2_partial p_unadjusted p_gg p_hf epsilon_gg
-        epsilon_hf mauchly_w mauchly_p status``; and `n`, the subjects used. The degrees of freedom are those
-        before the correction.
+        On `term`: ``ss ss_error stat df_num df p mlog10p z eta2_partial stat_univariate df_num_univariate
+        df_univariate p_unadjusted p_gg p_hf epsilon_gg epsilon_hf mauchly_w mauchly_p status``; and `n`, the
+        subjects used. Univariate degrees of freedom are those before the correction.
     """
     factors = [within] if isinstance(within, str) else list(within)
     if not factors or len(set(factors)) < len(factors):
@@ -78,7 +81,7 @@ def rm_anova(
         raise unknown("correction for sphericity", sphericity, _CORRECTIONS)
     variables = Variables(data)
     parsed = _between_formula(formula, variables, factors)
-    subject = subject or variables.dataset.attrs.get("subject_id")
+    subject = subject or variables.subject_id(dim)
     if subject is not None and dim is None and variables[subject].ndim == 1:
         dim = str(variables[subject].dims[0])
     bound = bind(parsed, variables, dim, None)

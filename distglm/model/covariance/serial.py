@@ -18,7 +18,7 @@ from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError
 from distglm.kernels.autoregression import process
 from distglm.kernels.contrasts import Contrast, Null
-from distglm.kernels.covariance_null import covariance_null
+from distglm.kernels.covariance_null import serial_null
 from distglm.kernels.serial_fit import BOUND, Series, fit_serial, pooled_deviance
 from distglm.kernels.solution import Solution
 from distglm.kernels.stencil_newton import Minimum, minimise_widely
@@ -93,7 +93,7 @@ class AR(ErrorModel):
 
     def null(self, fit: "Fit", contrast: Contrast) -> Callable[[Solution], Null]:
         terms = fit.extras["lag_terms"].values if "lag_terms" in fit.extras else None
-        return partial(covariance_null, contrast=contrast, terms=terms)
+        return partial(serial_null, contrast=contrast, terms=terms, n_own=0 if self.pooled else self.p)
 
     def parameters(self, fit: "Fit") -> xr.Dataset:
         arrays = fit.gather("autocorrelations", _parameters)
@@ -111,7 +111,8 @@ class AR(ErrorModel):
         return (
             f"The errors were modelled as a stationary autoregression of order {self.p}{within}, with missing "
             f"observations as gaps. It was estimated by restricted maximum likelihood {scope}. "
-            "Tests used Satterthwaite's degrees of freedom."
+            "Tests used Satterthwaite's degrees of freedom, with p-values and intervals widened for the "
+            "uncertainty of the autocorrelation."
         )
 
 

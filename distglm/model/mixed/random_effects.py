@@ -64,8 +64,7 @@ class RandomEffects(ErrorModel):
     def dependent_within(self, data: ModelData) -> list[np.ndarray]:
         """Only groupings as fine as the subjects: an effect of site does not model a subject's return."""
         groupings = [term.codes(data) for term in self._expanded]
-        name = data.variables.dataset.attrs.get("subject_id", data.dim)
-        if name not in data.variables or data.variables[name].dims != (data.dim,):
+        if (name := data.variables.subject_id(data.dim)) is None:
             return groupings
         keep = RowFilter(None).select(data.table.head(data.table.n_obs))[1]
         ids = pd.factorize(np.asarray(data.variables[name].values))[0]
@@ -125,7 +124,9 @@ class RandomEffects(ErrorModel):
     def methods(self, fit: "Fit") -> str:
         return (
             f"A linear mixed model with the random effects {self._text} was fitted to each outcome by restricted "
-            "maximum likelihood. Tests used Satterthwaite's degrees of freedom."
+            "maximum likelihood. Tests used Satterthwaite's degrees of freedom. P-values and intervals also "
+            "allowed for the estimated variances' effect on the coefficients, and for singular fits, where that "
+            "changed them materially."
         )
 
 
