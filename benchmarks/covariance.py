@@ -1,20 +1,12 @@
-"""Models of the errors' covariance, on simulated data: their speed, and how often they reject a true null.
-
-``python -m benchmarks.covariance NAME ...`` runs some of the workloads.
-"""
+"""The speed of the models of the errors' covariance: python -m benchmarks.covariance [serial] [others]."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
-from scipy.signal import lfilter
 
 import distglm as dg
-from benchmarks.harness import compare, judge, main, seconds, timed
-
-LEVELS = np.array([0.05, 0.001])
-Case = tuple[str, xr.Dataset, str]
-"""A formula, its data and a true null hypothesis."""
+from benchmarks.harness import compare, main, seconds, timed
 
 
 def dataset(y: np.ndarray, **columns: np.ndarray) -> xr.Dataset:
@@ -29,67 +21,6 @@ def autoregression(
     for t in range(1, len(out)):
         out[t] = rho * out[t - 1] + (1 - rho**2) ** 0.5 * out[t]
     return out
-
-
-def unequal_groups(rng: np.random.Generator, units: int, count: int) -> Case:
-    """The smaller group has a third of the subjects of the larger, and nine times the variance."""
-    group = np.repeat([1, 0], [units, 3 * units])
-    return "y ~ g", dataset(rng.standard_normal((group.size, count)) * (1 + 2 * group)[:, None], g=group), "g"
-
-
-def correlated_visits(rng: np.random.Generator, units: int, count: int) -> Case:
-    """Two groups of subjects with three visits that correlate by 0.6."""
-    subject, visit = np.divmod(np.arange(6 * units), 3)
-    shared = rng.standard_normal((2 * units, count))[subject]
-    y = 0.6**0.5 * shared + 0.4**0.5 * rng.standard_normal(shared.shape)
-    return "y ~ g + C(visit)", dataset(y, g=subject % 2, id=subject, visit=visit), "g"
-
-
-def serial_visits(rng: np.random.Generator, units: int, count: int) -> Case:
-    """Two groups of subjects with four visits, and AR(1) noise of 0.6."""
-    visit, subject = np.divmod(np.arange(8 * units), 2 * units)
-    y = autoregression(rng, (4, 2 * units, count), 0.6).reshape(-1, count)
-    return "y ~ g + visit", dataset(y, g=subject % 2, id=subject, visit=visit), "g"
-
-
-def scans(rng: np.random.Generator, units: int, count: int) -> Case:
-    """One run of 4 * units scans with AR(1) noise of 0.4, blocks of ten scans, and a drift."""
-    t = np.arange(4 * units)
-    task = lfilter([0.2, 0.5, 0.3], 1, t // 10 % 2)
-    return "y ~ task + t", dataset(autoregression(rng, (t.size, count), 0.4), task=task, t=t), "task"
-
-
-def rejections(case: Case, errors: str) -> np.ndarray:
-    """The rates at `LEVELS`, over the nominal ones. Every outcome must have a result."""
-    formula, data, hypothesis = case
-    p = dg.fit(formula, data, errors=errors).test(hypothesis).p.values
-    assert np.isfinite(p).all()
-    return (p[:, None] < LEVELS).mean(axis=0) / LEVELS
-
-
-def _calibration(simulate, *models: str) -> Iterator[bool]:
-    for units in (30, 15, 8):
-        case = simulate(np.random.default_rng(units), units, 100_000)
-        for errors in ("independent", *models):
-            ratios = rejections(case, errors)
-            what = f"{units} units, {errors}: {ratios[0]:.2f} at .05, {ratios[1]:.2f} at .001"
-            if units >= 30 and errors != "independent":
-                yield judge(simulate.__name__, what, bool((np.abs(ratios - 1) <= 0.3).all()))
-            else:
-                print(f"{simulate.__name__:<18} {what}", flush=True)
-
-
-def null_groups() -> Iterator[bool]:
-    yield from _calibration(unequal_groups, "ReML(groups=g)", "ReML(groups=g, whiten=False)")
-
-
-def null_visits() -> Iterator[bool]:
-    yield from _calibration(correlated_visits, "ReML(by=id)", "ReML(by=id, time=visit)")
-
-
-def null_serial() -> Iterator[bool]:
-    yield from _calibration(serial_visits, "AR(1, by=id)", "AR(1, by=id, pooled=True)")
-    yield from _calibration(scans, "AR(1)", "AR(2)", "AR(1, pooled=True)", "ReML(structure=serial)")
 
 
 def _run(count: int) -> tuple[str, xr.Dataset, np.ndarray]:
@@ -136,4 +67,4 @@ def others() -> Iterator[bool]:
 
 
 if __name__ == "__main__":
-    main(serial, others, null_groups, null_visits, null_serial)
+    main(serial, others)

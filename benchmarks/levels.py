@@ -1,7 +1,4 @@
-"""Repeated-measures ANOVA, the group model and first-level fMRI: null rejection rates, and speed.
-
-Run some parts with, for example, `python -m benchmarks.levels group_rates repeated_speed`.
-"""
+"""The speed of repeated-measures ANOVA, the group model and first-level fMRI: python -m benchmarks.levels."""
 
 import tempfile
 from pathlib import Path
@@ -14,16 +11,6 @@ import xarray as xr
 import distglm as dg
 from benchmarks.harness import compare, judge, main, seconds, timed
 
-LEVELS = (0.05, 0.001)
-
-
-def _ratios(p):
-    return np.array([float((p < level).mean()) / level for level in LEVELS])
-
-
-def _shown(ratios):
-    return " / ".join(f"{ratio:.2f}" for ratio in ratios)
-
 
 def _effects(n, size, spread, tau2, seed):
     rng = np.random.default_rng(seed)
@@ -33,49 +20,16 @@ def _effects(n, size, spread, tau2, seed):
     return xr.Dataset({"y": (dims, effect), "var": (dims, variance), "group": ("obs", group)})
 
 
-def _visits(n, size, walk, seed=0):
-    y = np.random.default_rng(seed).standard_normal((n, size, 5))
+def _visits(n, size):
+    y = np.random.default_rng(0).standard_normal((n, size, 5))
     group = np.array(["a", "b"], object)[np.arange(n) % 2]
-    return xr.Dataset(
-        {"y": (("obs", "v", "visit"), y.cumsum(axis=-1) if walk else y), "group": ("obs", group)}
-    )
-
-
-def group_rates():
-    """Known variances are log-normal with a median of 1. It is judged on not being liberal."""
-    settings = [
-        (12, 0.7, "1"),
-        (20, 0.7, "1"),
-        (30, 0.4, "1"),
-        (30, 0.7, "1"),
-        (30, 1.2, "1"),
-        (60, 0.7, "group"),
-    ]
-    for number, (n, spread, term) in enumerate(settings):
-        found = []
-        for k, tau2 in enumerate((0, 0.2, 1, 4)):
-            ds = _effects(n, 400_000, spread, tau2, [number, k])
-            fit = dg.fit(f"y ~ {term}", ds, dim="obs", errors=dg.Variances("var"))
-            found.append(_ratios(fit.test("Intercept" if term == "1" else term).p))
-        what = f"n {n}, y ~ {term}, log SD {spread}, tau2 0, .2, 1, 4: {' | '.join(map(_shown, found))}"
-        yield judge("group rates", what, np.max(found) < 1.3)
-
-
-def repeated_rates():
-    """`p` is the multivariate test's. The verdict is on the default, Greenhouse-Geisser."""
-    for n, walk in ((60, True), (24, True), (60, False), (24, False)):
-        result = dg.rm_anova("y ~ group", _visits(n, 200_000, walk), within="visit", sphericity="wilks")
-        result = result.sel(term=["visit", "group:visit"])
-        found = {name: _ratios(result[name]) for name in ("p_unadjusted", "p_gg", "p_hf", "p")}
-        what = ", ".join(f"{name} {_shown(ratios)}" for name, ratios in found.items())
-        kind = "random walk" if walk else "spherical"
-        yield judge("repeated rates", f"n {n}, {kind}: {what}", bool((abs(found["p_gg"] - 1) < 0.3).all()))
+    return xr.Dataset({"y": (("obs", "v", "visit"), y.cumsum(axis=-1)), "group": ("obs", group)})
 
 
 def repeated_speed():
     from statsmodels.stats.anova import AnovaRM
 
-    ds = _visits(60, 100_000, True)
+    ds = _visits(60, 100_000)
     ours = timed(lambda: dg.rm_anova("y ~ 1", ds, within="visit", dim="obs"), 2, 100_000)
     frame = ds.y[:, 0].to_dataframe().reset_index()
     theirs = timed(lambda: AnovaRM(frame, "y", "obs", ["visit"]).fit())
@@ -116,4 +70,4 @@ def first_level_speed():
 
 
 if __name__ == "__main__":
-    main(group_rates, repeated_rates, repeated_speed, group_speed, first_level_speed)
+    main(repeated_speed, group_speed, first_level_speed)

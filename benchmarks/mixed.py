@@ -1,4 +1,4 @@
-"""Mixed models and group variances on simulated data: python -m benchmarks.mixed [speed|memory|null ...]."""
+"""Mixed models and group variances on simulated data: python -m benchmarks.mixed [speed] [memory]."""
 
 import os
 import shutil
@@ -104,44 +104,5 @@ def memory(n_outcomes: int = 8000) -> Iterator[bool]:
         yield judge(f"mixed, {kind}", what, kibibytes * 1024 < 2e9)
 
 
-def null_p(kind: str, units: int, n_outcomes: int, seed: int = 0) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """For each test of a true null, the model's p and least squares'. Each group has at least `units` units."""
-    if kind == "welch":
-        rng, group = np.random.default_rng(seed), np.repeat([0, 1, 2], [units, 2 * units, 3 * units])
-        y = rng.standard_normal((group.size, n_outcomes)) * np.array([3, 1, 1.5])[group, None]
-        columns = {"group": ("obs", np.array(["a", "b", "c"])[group]), "age": ("obs", rng.random(group.size))}
-        dataset, fixed = xr.Dataset({"y": (("obs", "voxel"), y), **columns}), "y ~ group + age"
-        fit, tests = dg.fit(fixed, dataset, errors=dg.Welch("group")), ["group[T.b]", "group"]
-    else:
-        effects = "slope" if kind == "growth" else kind
-        dataset = visits(effects, units * (4 if kind == "nested" else 2), 3, n_outcomes, seed)
-        dataset = dataset.isel(obs=np.arange(dataset.sizes["obs"]) % 14 != 5)  # some miss a visit
-        fixed, tests = "y ~ time + group", ["group", "time"]
-        if kind == "growth":
-            fixed, tests = "y ~ time * group", ["group = 0", "time:group"]
-        fit = dg.fit(f"{fixed} + {EFFECTS[effects]}", dataset)
-    plain = dg.fit(fixed, dataset)
-    return {test: (fit.test(test).p.values, plain.test(test).p.values) for test in tests}
-
-
-def null(
-    kinds: tuple[str, ...] = ("welch", *EFFECTS, "growth"), sizes: tuple[int, ...] = (30, 10, 5)
-) -> Iterator[bool]:
-    """Rejections over the nominal rate, at .05 and .001, in 200,000 outcomes."""
-    for kind in kinds:
-        for units in sizes:
-            parts = [null_p(kind, units, 50_000, seed) for seed in range(4)]
-            for test in parts[0]:
-                own, plain = np.hstack([part[test] for part in parts])
-                ratios = [np.mean(p < alpha) / alpha for p in (own, plain) for alpha in (0.05, 0.001)]
-                what = "{} a group, {}: {:.2f} {:.2f}; OLS {:.2f} {:.2f}; {} failed".format(
-                    units, test, *ratios, np.isnan(own).sum()
-                )
-                if units >= 30:
-                    yield judge(f"null, {kind}", what, all(0.7 <= ratio <= 1.3 for ratio in ratios[:2]))
-                else:
-                    print(f"{f'null, {kind}':<18} {what}", flush=True)
-
-
 if __name__ == "__main__":
-    main(speed, memory, null)
+    main(speed, memory)

@@ -1,6 +1,6 @@
 """The analyses that read the data again, on 100,000 simulated outcomes in memory.
 
-    python -m benchmarks.passes [ranks] [manova] [diagnostics] [removal] [normality]
+    python -m benchmarks.passes [ranks] [manova] [diagnostics] [removal]
 
 Times are CPU seconds, and ours include the fit. Peers are timed on some of the outcomes.
 """
@@ -70,7 +70,7 @@ def ranks() -> Iterator[bool]:
         yield race(
             name,
             "SciPy",
-            lambda formula=formula: dg.rank_test(formula, data, dim="obs").p,
+            lambda formula=formula: dg.rank_test(formula, data, dim="obs", exact=False).p,
             lambda peer=peer: peer().pvalue,
             N_VECTORISED,
         )
@@ -147,24 +147,5 @@ def removal() -> Iterator[bool]:
     )
 
 
-def normality() -> Iterator[bool]:
-    """Not a timing: how often the diagnostics reject Gaussian noise, as a multiple of the level."""
-    levels = np.array([0.05, 1e-3, 1e-4])
-    print(f"rejections / level, at {levels}")
-    for n_obs, n_columns in ((12, 2), (20, 5), (30, 15), (50, 5), (200, 10)):
-        y = np.random.default_rng(n_obs).standard_normal((n_obs, 500_000), dtype=np.float32)
-        formula, data, x = problem(y, n_columns)
-        p = dg.fit(formula, data).diagnostics().p.to_pandas().T
-        hat = x @ np.linalg.pinv(x)
-        p["K2"] = np.concatenate(
-            [stats.normaltest(part - hat @ part).pvalue for part in np.split(y, 50, axis=1)]
-        )
-        rates = (
-            f"{name} {np.round((p[name].values[:, None] < levels).mean(axis=0) / levels, 2)}" for name in p
-        )
-        print(f"n = {n_obs}, {n_columns} columns:", *rates, flush=True)
-    yield from ()
-
-
 if __name__ == "__main__":
-    main(ranks, manova, diagnostics, removal, normality)
+    main(ranks, manova, diagnostics, removal)

@@ -33,9 +33,11 @@ def plain_irls(x, y, norm):
     w = np.ones(n)
     for _ in range(500):
         coef = np.linalg.solve(x.T * w @ x, x.T * w @ y)
-        adjusted = (y - x @ coef) / np.sqrt(1 - h)
+        adjusted = (y - x @ coef) / np.sqrt(np.where(h < 1 - 1e-9, 1 - h, np.inf))
         scale = np.median(np.sort(abs(adjusted))[p - 1 :]) / stats.norm.ppf(0.75)
-        w = norm.weights(adjusted / scale)
+        w, before = norm.weights(adjusted / scale), w
+        if abs(w - before).max() < 1e-11:
+            break
     slope = norm.psi_deriv(adjusted / scale)
     k = 1 + p / n * slope.var() / slope.mean() ** 2
     variance = (
@@ -142,7 +144,7 @@ def test_an_outlier_far_out_on_both_axes():
     ("n", "h", "missing"), [(12, "x", 0), (30, "few", 0), (12, "x, few", 0), (20, "few", 0.2)]
 )
 def test_p_values_are_calibrated(n, h, missing):
-    """benchmarks/calibration.py goes on to .0001."""
+    """python -m benchmarks.calibration goes on to .0001."""
     result = (
         dg.fit("y ~ x + few", nulls(n, 150_000, missing), robust="bisquare").test(h).dropna("u", subset=["p"])
     )

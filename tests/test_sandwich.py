@@ -58,7 +58,7 @@ def test_each_outcome_matches_statsmodels(vcov, budget):
 
 
 def plain_cr2(x, y, groups, contrast):
-    """The Wald statistic over its df, and the Wishart df of its covariance."""
+    """The Wald statistic over its df, the Wishart df of its covariance, and its bias where clusters have effects."""
     bread = np.linalg.pinv(x.T @ x)
     maker = np.eye(len(x)) - x @ bread @ x.T
     unit = np.linalg.solve(np.linalg.cholesky(contrast @ bread @ contrast.T), contrast)
@@ -71,7 +71,13 @@ def plain_cr2(x, y, groups, contrast):
     p, q = np.array(p), len(contrast)
     scores, effect, inner = p @ y, unit @ bread @ x.T @ y, np.einsum("gsi,hti->ghst", p, p)
     variability = np.einsum("ghst,ghts->", inner, inner) + np.einsum("ghss,ghtt->", inner, inner)
-    return effect @ np.linalg.solve(scores.T @ scores, effect) / q, q * (q + 1) / variability
+    dependent, hat = np.eye(len(x)) + 2 * (groups[:, None] == groups), unit @ bread @ x.T
+    true, axes = np.linalg.eigh(hat @ dependent @ hat.T)
+    left, inflation = 0, 0
+    for variance, own in zip(true, np.einsum("gsi,st->tgi", p, axes), strict=True):
+        df = [np.trace(each) ** 2 / np.square(each).sum() for each in (own @ dependent @ own.T, own @ own.T)]
+        left, inflation = left + df[0] / df[1] / q, inflation + variance / np.sum(own @ dependent * own) / q
+    return effect @ np.linalg.solve(scores.T @ scores, effect) / q, q * (q + 1) / variability, left, inflation
 
 
 @pytest.mark.parametrize("n_families", [9, 60])
@@ -85,13 +91,12 @@ def test_cr2_and_its_degrees_of_freedom(n_families, fixed, tmp_path):
         model = smf.ols(FORMULA + fixed, data)
         for h, names in (("age", ["age"]), ("site", ["site[T.B]", "site[T.C]"])):
             contrast, q = np.array([np.array(model.exog_names) == name for name in names], float), len(names)
-            wald, eta = plain_cr2(model.exog, model.endog, data.family.to_numpy(), contrast)
+            wald, eta, left, inflation = plain_cr2(model.exog, model.endog, data.family.to_numpy(), contrast)
             result = fit.test(h).isel(u=j)
-            assert_allclose(
-                [result.df, result.p],
-                [eta - q + 1, stats.f.sf(wald * (eta - q + 1) / eta, q, eta - q + 1)],
-                rtol=1e-8,
-            )
+            df, inflation = eta - q + 1, max(inflation - 0.02, 1)
+            guard = stats.f.sf(wald * df / eta / inflation, q, df * min(left, 1) ** 0.6)
+            usual = stats.f.sf(wald * df / eta, q, df)
+            assert_allclose([result.df, result.p], [df, max(usual, guard / 1.05)], rtol=1e-8)
 
 
 def test_cr2_of_single_rows_is_hc2():
@@ -105,7 +110,8 @@ def test_few_unequal_clusters_are_calibrated():
     y = rng.standard_normal((family.size, 20_000)) + 0.6 * rng.standard_normal((12, 20_000))[family]
     ds = xr.Dataset({"y": (("obs", "u"), y), "family": ("obs", family), "treated": ("obs", family % 3 == 0)})
     assert (dg.fit("y ~ treated", ds).test("treated").p < 0.05).mean() > 0.2
-    assert 0.035 < (dg.fit("y ~ treated", ds, cluster="family").test("treated").p < 0.05).mean() < 0.065
+    # The test must hold its level under stronger dependence too, so here it is conservative.
+    assert 0.025 < (dg.fit("y ~ treated", ds, cluster="family").test("treated").p < 0.05).mean() < 0.05
 
 
 @pytest.mark.parametrize(

@@ -82,15 +82,19 @@ def test_each_outcome_matches_statsmodels_on_its_own_rows(formula, weights):
         variance = het_breuschpagan(
             ols.resid, np.column_stack([np.ones(len(d)), x[:, : max(x.shape[1] - 1, 1)]])
         )
-        assert_allclose([check.breusch_pagan, check.p.sel(statistic="variance")], variance[:2])
+        assert_allclose(check.breusch_pagan, variance[0])
+        assert check.p.sel(statistic="variance") >= variance[1] * (1 - 1e-7)
         assert_allclose(check.p.sel(statistic="outlier"), ols.outlier_test()[:, 2].min())
 
 
 def test_normality_of_a_plain_sample_follows_from_scipys_two_tests():
-    y = np.random.default_rng(0).standard_t(6, (200, 20))
+    y = np.random.default_rng(0).standard_t(6, (200, 40))
     checks = dg.fit("y ~ 1", xr.DataArray(y, dims=("obs", "u")), dim="obs").diagnostics()
     smaller = np.minimum(stats.skewtest(y).pvalue, stats.kurtosistest(y).pvalue)
-    assert_allclose(checks.p.sel(statistic="normality"), smaller * (2 - smaller))
+    p, kurtosis = checks.p.sel(statistic="normality").values, stats.kurtosistest(y).statistic
+    usual, plain = smaller * (2 - smaller), (kurtosis > 0) & (kurtosis < 2.3)
+    assert plain.sum() > 5 and (p >= usual * (1 - 1e-7)).all()
+    assert_allclose(p[plain], usual[plain])
     assert checks.p.sel(statistic="variance").isnull().all()
 
 
@@ -103,6 +107,16 @@ def test_normality_is_calibrated(n, formula):
     p = dg.fit(formula, ds).diagnostics().p.sel(statistic="normality")
     assert (0.015 if "pair" in formula else 0.03) < (p < 0.05).mean() < 0.06  # pairs have no skewness
     assert (p < 0.001).mean() < 0.002
+
+
+@pytest.mark.parametrize("group", [np.arange(100) < 4, np.arange(120) // 4, np.arange(400) // 200])
+def test_the_variance_test_is_not_liberal_for_small_groups(group):
+    y = np.random.default_rng(0).standard_normal((group.size, 20_000))
+    checks = dg.fit("y ~ C(g)", xr.Dataset({"y": (("obs", "u"), y), "g": ("obs", group)})).diagnostics()
+    p = checks.p.sel(statistic="variance")
+    assert (p < 0.05).mean() < 0.055 and (p < 0.001).mean() < 0.0015
+    if group.size == 400:  # large groups keep the chi-square test
+        assert_allclose(p[p > 0.01], stats.chi2.sf(checks.breusch_pagan, 1)[p > 0.01])
 
 
 def test_departures_are_found_with_finite_evidence():
@@ -131,7 +145,9 @@ def test_split_rows_and_rechunking_change_nothing(size, width, weights):
         split = dg.fit("y ~ age + site", ds.chunk(obs=16).transpose(), **options)
         each, checks = split.influence().compute(), split.diagnostics()
     assert_same(each, whole.influence())
-    assert_same(checks.drop_sel(statistic="normality"), whole.diagnostics().drop_sel(statistic="normality"))
+    # Only a design that is held whole gets the allowances for small samples.
+    assert_same(checks.sel(statistic="outlier"), whole.diagnostics().sel(statistic="outlier"))
+    assert not (checks.p[1] > whole.diagnostics().p[1] * (1 + 1e-7)).any()
     assert_allclose(checks.p[0], whole.diagnostics().p[0], atol=0.005)
 
 

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import special, stats
 
 import distglm as dg
+from distglm.kernels.shrinkage import Prior
+from distglm.kernels.solution import Roots, Solution
 from distglm.kernels.status import Status
 from tests.support import analyses, assert_same, cohort
 
@@ -48,13 +50,29 @@ def test_unequal_df_recover_the_prior_and_give_uniform_p():
 
 
 def test_equal_variances_are_pooled():
-    ds = cohort(shape=(4,))
+    ds = cohort(shape=(400,))
     ds["y"] = ds.y.isel(u=0, drop=True) + ds.u * ds.age
     plain = dg.fit("y ~ age", ds)
     fit = plain.moderate()
     assert fit.extras["prior"].sel(parameter="df") == np.inf
     assert_allclose(fit.sigma, plain.sigma)
     assert (fit.df == plain.df.sum()).all()
+
+
+@pytest.mark.parametrize(("n_outcomes", "df"), [(2, 2), (5, 6), (20, 2), (200, 2)])
+def test_a_prior_from_few_outcomes_is_not_liberal(n_outcomes, df):
+    rng, levels, rates = np.random.default_rng(0), np.array([[0.05], [0.001]]), []
+    each, roots = (
+        np.full(n_outcomes, float(df)),
+        Roots(np.ones((1, 1)), np.zeros(n_outcomes, int), *np.ones((2, 0))),
+    )
+    for true in 8 / rng.chisquare(8, (max(8000 // n_outcomes, 500), n_outcomes)):
+        found = true * rng.chisquare(df, n_outcomes) / df
+        values = {"df": each, "rss": found * df, "variance": found, "sigma": found**0.5, "status": 0 * each}
+        own = Prior.of(found, each).posterior(Solution(values, {"cov": roots}))
+        critical = special.stdtrit(own["df"], levels / 2) * own["sigma"]
+        rates.append(2 * special.ndtr(critical / true**0.5) / levels)
+    assert (np.mean(rates, axis=(0, 2)) < [1.1, 1.5]).all()
 
 
 def test_constant_and_masked_outcomes_have_no_part_in_the_prior():

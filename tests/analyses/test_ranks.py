@@ -11,6 +11,7 @@ from scipy import stats
 import distglm as dg
 from distglm.cli import main
 from distglm.kernels.chi_square import log_chi_square_tail
+from distglm.kernels.rank_nulls import spearman_counts
 from distglm.kernels.status import Status
 from tests.analyses.test_diagnostics import among_many
 from tests.support import analyses, assert_same, cohort, small_blocks
@@ -74,7 +75,7 @@ def test_kruskal_wallis_and_spearman_match_scipy(ties):
     ds["y"][:, 1] = ds.y[:, 1].fillna(0.5)
     ds["age"][3] = np.nan
     groups = dg.rank_test("y ~ site", ds.drop_isel(obs=3))
-    related = {side: dg.rank_test("y ~ age", ds, alternative=side) for side in SIDES}
+    related = {side: dg.rank_test("y ~ age", ds, alternative=side, exact=False) for side in SIDES}
     for j, d in columns(ds):
         assert_allclose([groups.stat[j], groups.p[j]], stats.kruskal(*(g for _, g in d.y.groupby(d.site))))
         assert groups.df[j] == d.site.nunique() - 1
@@ -92,6 +93,16 @@ def test_spearman_is_exact_in_small_samples(alternative):
             (y,), lambda v, axis, x=x: v @ x, permutation_type="pairings", alternative=alternative
         )
         assert_allclose(result.p[j], null.pvalue)
+
+
+def test_spearmans_approximation_follows_the_exact_tail():
+    rng, x = np.random.default_rng(0), np.arange(14)
+    y = x[:, None] + rng.normal(0, 4, (14, 500))
+    result = dg.rank_test("y ~ x", xr.Dataset({"y": (("obs", "u"), y), "x": ("obs", x)}))
+    distances = np.square(stats.rankdata(y, axis=0) - 1 - x[:, None]).sum(axis=0).astype(int)
+    exact = 2 * np.cumsum(spearman_counts(14))[distances] / math.factorial(14)
+    ratio = (result.p / exact).values
+    assert ratio.min() > 0.88 and ratio[exact > 1e-3].max() < 1.3
 
 
 @pytest.mark.parametrize("n", [13, 14, 300])

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 
 import distglm as dg
-from benchmarks.fields import as_mesh, rejections, smooth_noise
+from benchmarks.calibration.fields import Study, as_mesh, smooth_noise
 from distglm.geometry import Volume, with_geometry
 from distglm.kernels.euler import Field
 from distglm.kernels.resels import Triangulation, globe, lattice_region
@@ -200,7 +200,10 @@ def test_refusals(data, options, message):
         dg.fit("y ~ x", data).rft("x", **options)
 
 
-@pytest.mark.parametrize("scenario", ["nuisance", "mesh-missing"])
-def test_family_wise_error(scenario):
-    counts = np.sum(list(rejections(scenario, range(60)).values()), axis=0)
-    assert counts.max() <= stats.binom.interval(0.999, 60, 0.05)[1]
+@pytest.mark.parametrize("corrected", ["p_adj", "p_cluster", "p_peak_fdr", "p_cluster_fdr"])
+@pytest.mark.parametrize(
+    ("options", "condition"), [({"shape": (20, 20, 20)}, None), ({"mesh": True}, "missing")]
+)
+def test_family_wise_error(corrected, options, condition):
+    errors = Study(corrected, **options)(np.random.default_rng(0), 60, 0, condition)[0]
+    assert errors.sum() <= stats.binom.interval(0.999, 60, 0.05)[1]

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import distglm as dg
 from distglm.cli import main
@@ -42,9 +43,14 @@ def test_matches_car(reference, case):
         del values["univariate"]["(Intercept)"]
         assert list(result.term.values) == list(values["univariate"])
         names = {
-            "univariate": {"F": "stat", "df1": "df_num", "df2": "df", "p": "p_unadjusted"},
+            "univariate": {
+                "F": "stat_univariate",
+                "df1": "df_num_univariate",
+                "df2": "df_univariate",
+                "p": "p_unadjusted",
+            },
             "mauchly": {"W": "mauchly_w", "p": "mauchly_p"},
-            "corrections": {"gg_eps": "epsilon_gg", "gg_p": "p", "hf_eps": "epsilon_hf", "hf_p": "p_hf"},
+            "corrections": {"gg_eps": "epsilon_gg", "gg_p": "p_gg", "hf_eps": "epsilon_hf", "hf_p": "p_hf"},
         }
         for table, ours in names.items():
             for term, row in values[table].items():
@@ -81,7 +87,7 @@ def test_matches_the_erp_answers(reference):
     effects = json.loads((folder / "expected.json").read_text())["analyses"][0]["values"]["effects"]
     assert list(result.term.values) == effects
     assert_allclose(result.stat.values[:, expected["anova_where"]].T, expected["anova_F"], 1e-6)
-    cells = dg.rm_anova("y ~ 1", ds, within="cell", subject="id").isel(
+    cells = dg.rm_anova("y ~ 1", ds, within="cell", subject="id", sphericity="gg").isel(
         term=0, time=expected["sphericity_where"]
     )
     ours = {
@@ -153,8 +159,18 @@ def test_the_corrected_p_holds_its_level_without_sphericity():
     result = dg.rm_anova("y ~ group", ds, within="visit").sel(term=["visit", "group:visit"])
     assert (result.p_unadjusted < 0.001).mean() > 0.004
     assert 0.9 < (result.p < 0.05).mean() / 0.05 < 1.1
-    exact = dg.rm_anova("y ~ group", ds, within="visit", sphericity="wilks")
-    assert 0.7 < (exact.p < 0.001).mean() / 0.001 < 1.3
+    assert 0.7 < (result.p < 0.001).mean() / 0.001 < 1.3
+    assert_same(dg.rm_anova("y ~ group", ds, within="visit", sphericity="wilks").p[1:], result.p)
+
+
+@pytest.mark.parametrize("cells", [6, 30])
+def test_few_subjects_are_tested_on_principal_components(cells):
+    y = np.random.default_rng(0).standard_normal((8, 20_000, cells)).cumsum(axis=-1)
+    p = dg.rm_anova("y ~ 1", xr.Dataset({"y": (("id", "v", "visit"), y)}), within="visit", dim="id").p[0]
+    assert stats.kstest(p, "uniform").pvalue > 0.01
+    scores = np.linalg.svd(y[:, 0] - y[:, 0].mean(axis=1, keepdims=True))[0][:, :4]
+    hotelling = 8 * scores.mean(axis=0) @ np.linalg.solve(np.cov(scores.T), scores.mean(axis=0))
+    assert_allclose(p[0], stats.f.sf(hotelling / 7, 4, 4))
 
 
 @pytest.mark.parametrize(
@@ -189,4 +205,4 @@ def test_the_commands_correct_export_and_report(tmp_path, capsys):
     assert_allclose(dg.load(out).p_adj, expected.p_adj)
     assert dg.export(out, tmp_path / "maps")
     assert main(["report", out, "--out", str(tmp_path / "report.html")]) == 0
-    assert "Greenhouse-Geisser" in (tmp_path / "report.html").read_text()
+    assert "do not assume sphericity" in (tmp_path / "report.html").read_text()

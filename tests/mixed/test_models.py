@@ -9,7 +9,8 @@ from scipy import optimize, stats
 from statsmodels.stats.oneway import anova_oneway
 
 import distglm as dg
-from benchmarks.mixed import null_p
+from benchmarks.calibration import studies
+from benchmarks.calibration.rates import Case
 from distglm.kernels.status import Status
 from tests.support import small_blocks
 
@@ -195,7 +196,62 @@ def test_an_effect_of_site_does_not_excuse_repeated_subjects():
     assert not dg.fit("y ~ x + (1 | site/subject)", ds).status.any()
 
 
-@pytest.mark.parametrize("kind", ["welch", "intercept", "slope", "nested"])
-def test_null_rejections(kind):
-    own, plain = null_p(kind, 30, 4000)["group"]
-    assert np.isfinite(own).all() and 0.035 < np.mean(own < 0.05) < 0.065 and np.mean(plain < 0.05) > 0.1
+def null_ratios(design, formula, count, errors=None):
+    return Case("", studies.outcomes(design, studies.tested(formula, errors=errors))).measure(count).ratios
+
+
+@pytest.mark.parametrize(
+    ("design", "effects", "errors"),
+    [
+        (studies.groups((30, 60), (3, 1)), "z", "Welch(g)"),
+        (studies.visits(60, "intercept"), "time + (1 | id)", None),
+        (studies.visits(60, "slope"), "time + (time | id)", None),
+        (studies.visits(120, "nested"), "time + (1 | family/id)", None),
+    ],
+)
+def test_null_rejections(design, effects, errors):
+    assert 0.7 < null_ratios(design, f"y ~ x + {effects}", 4000, errors)[0] < 1.3
+    assert null_ratios(design, "y ~ x", 4000)[0] > 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "effects", "count"), [("intercept", "1", 100_000), ("slope", "time", 20_000)]
+)
+def test_ten_subjects_are_not_liberal(kind, effects, count):
+    common, rare, _ = null_ratios(studies.visits(10, kind), f"y ~ x + time + ({effects} | id)", count)
+    assert 0.8 < common < 1.2 and rare < 1.3
+
+
+@pytest.mark.parametrize("slope", [False, True])
+def test_the_guard_follows_from_the_expected_information(slope):
+    """The inflation is Kenward and Roger's, half of it as observed. Singular fits take their df from it too."""
+    ds = studies.simulate(studies.visits(8, "intercept"), np.random.default_rng(1), np.zeros(60), "missing")
+    ds["y"] += 2 * ds.z - 0.7 * ds.y.groupby(ds.id).mean().sel(id=ds.id).drop_vars("id")
+    fit = dg.fit(f"y ~ z + time + ({'time' if slope else 1} | id)", ds)
+    result, components, changed = fit.test("z"), fit.variance_components, 0
+    assert components.boundary.any()
+    for j in np.flatnonzero(result.status == 0):
+        frame, own = ds.isel(v=j).to_dataframe().dropna(), components.isel(v=j)
+        x, y, t = (
+            np.column_stack([frame.z, frame.time, np.ones(len(frame))]),
+            frame.y.values,
+            frame.time.values,
+        )
+        same = 1.0 * np.equal.outer(frame.id.values, frame.id.values)
+        parts = np.array([same, same * np.outer(t, t), np.eye(len(y)), same * np.add.outer(t, t)])
+        parts, values = (parts, [*own.variance, *own.covariance]) if slope else (parts[::2], own.variance)
+        v = np.tensordot(np.array(values), parts, 1)
+        inverse = np.linalg.inv(v)
+        hat = np.linalg.solve(x.T @ inverse @ x, x.T @ inverse)
+        p, variance = inverse - inverse @ x @ hat, hat[0] @ v @ hat[0]
+        spread = 2 * np.linalg.inv(np.einsum("aij,bji->ab", p @ parts, p @ parts))
+        moves, slopes = hat[0] @ parts @ p, hat[0] @ parts @ hat[0]
+        added = np.sum(spread * (moves @ (v + np.outer(y, y)) @ moves.T)) / variance
+        df = min(
+            result.df[j], max(2 * variance**2 / (slopes @ spread @ slopes), 1) if own.boundary else np.inf
+        )
+        usual = 2 * stats.t.sf(abs(result.stat[j]), result.df[j])
+        guard = 2 * stats.t.sf(abs(result.stat[j]) / np.sqrt(1 + max(added - 0.002, 0)), df) / 1.05
+        assert_allclose(result.mlog10p[j], -np.log10(max(usual, guard)), rtol=0.03)
+        changed += guard > 2 * usual
+    assert changed > 10

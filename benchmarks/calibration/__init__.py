@@ -1,0 +1,1 @@
+"""False-positive rates and power on simulated data: python -m benchmarks.calibration."""
