@@ -16,6 +16,9 @@ from distglm.kernels.products import add_gram, aligned_zeros, padded
 from distglm.kernels.solution import Solution
 from distglm.kernels.triangular import pack, row
 
+# Of a shared column's mean square. One that is zero on an outcome's rows holds rounding errors, not to be magnified.
+_LEAST_SHARE = 0.01
+
 
 @dataclass(frozen=True)
 class Layers:
@@ -31,9 +34,12 @@ class Layers:
             )
         data, rank, size = np.ascontiguousarray(y.transpose(1, 2, 0)), len(rows.z), y.shape[1]
         setting = (rows.z, rows.scale, rows.centred, self.of_column, self.weighted)
-        gram, count, shift, units = _moments(*setting, data)
+        floors = (
+            _LEAST_SHARE * (self.of_column == 0) * np.square(rows.z).sum(axis=1) / np.square(rows.scale).sum()
+        )
+        gram, count, shift, units = _moments(*setting, floors, data)
         own = rank * (rank + 1) // 2
-        # Each outcome's columns have unit length, so the identity stands in for the shared Gram matrix.
+        # Each outcome's columns have at most unit length, so the identity stands in for the shared Gram matrix.
         moments = Moments(
             np.vstack([pack(np.eye(rank)), gram[:, :own]]),
             np.r_[rows.count, count],
@@ -124,7 +130,13 @@ def _own_columns(
 
 @jit
 def _moments(
-    z: np.ndarray, scale: np.ndarray, centred: bool, layer_of: np.ndarray, weighted: bool, data: np.ndarray
+    z: np.ndarray,
+    scale: np.ndarray,
+    centred: bool,
+    layer_of: np.ndarray,
+    weighted: bool,
+    floors: np.ndarray,
+    data: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Each outcome's packed Gram matrix of [design, values], its rows, its shift, and its columns' units."""
     rank, size = len(z), len(data)
@@ -136,17 +148,20 @@ def _moments(
     for j in range(size):
         count[j], shift[j] = _own_columns(z, scale, centred, layer_of, weighted, data[j], columns)
         add_gram(columns[: rank + 1], None, gram[j])
-        _to_unit_columns(gram[j], units[j])
+        mass = 0.0
+        for i in range(scale.size):
+            mass += (columns[rank + 1, i] * scale[i]) ** 2
+        _to_unit_columns(gram[j], floors, mass, units[j])
     return gram, count, shift, units
 
 
 @leaf
-def _to_unit_columns(gram: np.ndarray, units: np.ndarray) -> None:
+def _to_unit_columns(gram: np.ndarray, floors: np.ndarray, mass: float, units: np.ndarray) -> None:
     for a in range(units.size + 1):
         sums = row(gram, a)
         if not sums[a] < np.inf:
             gram[-1] = np.inf  # an infinite covariate or weight gets the status of an infinite outcome
         elif a < units.size and sums[a] > 0:
-            units[a] = 1 / np.sqrt(sums[a])
+            units[a] = 1 / np.sqrt(max(sums[a], floors[a] * mass))
         for b in range(a + 1):
             sums[b] *= (units[a] if a < units.size else 1.0) * (units[b] if b < units.size else 1.0)
