@@ -16,6 +16,7 @@ from distglm.storage import growable
 from distglm.storage.chunks import CheckedArray
 from distglm.storage.writing import write_dataset
 
+_MOST_IDS_LISTED = 1000
 _MICROSECONDS = {"units": "microseconds since 1970-01-01"}
 
 
@@ -66,7 +67,7 @@ class Column:
     def add(self, values: pd.Series) -> None:
         self._hold(self.encoded(values))
 
-    def finish(self, levels: list[str] | None) -> None:
+    def finish(self, levels: list[str] | None, is_id: bool) -> None:
         """`levels` are those of the new rows, in their own order, if they are a factor."""
         if sum(map(len, self._held)):
             growable.write_rows(self.array, (self._start,), np.concatenate(self._held))
@@ -74,7 +75,9 @@ class Column:
             levels = _merged_levels(self.name, self.old_levels, levels or [])
         elif not self.is_new:
             levels = None
-        if levels is not None and levels != self.old_levels:
+        if levels is not None and is_id and _go_without_saying(levels):
+            self.array.attrs.pop("levels", None)
+        elif levels is not None and levels != self.old_levels:
             self.array.attrs["levels"] = levels
 
     def _hold(self, values: np.ndarray) -> None:
@@ -131,12 +134,19 @@ class Calendar:
             raise DistGLMError(f"The new rows' {self.name!r} is not in the store's calendar.")
         self._parts.append(new)
 
-    def finish(self, levels: list[str] | None) -> None:
+    def finish(self, levels: list[str] | None, is_id: bool) -> None:
         root = zarr.open_group(self._store)
         if self.name in root:
             del root[self.name]
         values = {self.name: (self._dim, np.concatenate(self._parts))}
         write_dataset(xr.Dataset(values, attrs=root.attrs.asdict()), self._store)
+
+
+def _go_without_saying(ids: list[str]) -> bool:
+    """Words are a factor anyway, and a long list of them would be most of what an update reads."""
+    if len(ids) <= _MOST_IDS_LISTED or ids != sorted(ids):
+        return False
+    return bool(pd.to_numeric(pd.Series(ids), errors="coerce").isna().all())
 
 
 def _calendar(values: np.ndarray) -> str:

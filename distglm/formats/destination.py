@@ -34,13 +34,17 @@ class Destination:
         self.store, self.options, self.old = store, options, old
         self.dim = old.dim if old else OBSERVATION
         self.altered: set[str] = set()  # variables whose earlier rows no longer read as they did
+        self._id: str | None = None
         self.coverage: np.ndarray | None = None
         self.record: dict[str, Any] = {"images": None, "zeros": options.zeros or "data"}
 
     def keys(self, columns: Sequence[str]) -> Keys:
-        if self.old:
-            return self.old.keys(self.options, columns)
-        return Keys.choose(columns, self.options.id, self.options.visit)
+        options = self.options
+        keys = (
+            self.old.keys(options, columns) if self.old else Keys.choose(columns, options.id, options.visit)
+        )
+        self._id = keys.id
+        return keys
 
     def reading(self, columns: Sequence[str]) -> Reading:
         return self.old.reading(self.options.reading, columns) if self.old else self.options.reading
@@ -76,7 +80,7 @@ class Destination:
                     levels.setdefault(name, {}).update(dict.fromkeys(seen[seen != ""]))
                 writer.add(values)
         for name, writer in (writers or {}).items():
-            writer.finish(ordered(name, list(levels[name])) if name in levels else None)
+            writer.finish(ordered(name, list(levels[name])) if name in levels else None, name == self._id)
 
     def _column_writers(self, first: pd.DataFrame, n_rows: int, streamed: bool) -> tuple[dict, dict]:
         """A writer for each column of the table or the store, and the value of those that the table lacks."""

@@ -17,7 +17,7 @@ from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
 from distglm.errors import DistGLMError
-from distglm.storage.codecs import Encoding
+from distglm.storage.codecs import Encoding, frame_in
 
 Box = tuple[slice, ...]
 
@@ -56,12 +56,9 @@ class CheckedArray(BackendArray):
 
     @property
     def block_shape(self) -> tuple[int, ...]:
-        """What one Dask task should read: a chunk, or as many of a sharded array's as make a few megabytes."""
-        if not self.array.shards:
-            return self.chunk_shape
+        """What one Dask task should read: a chunk, or a shard if that is no more than a few megabytes."""
         fits = math.prod(self.object_shape) * self.dtype.itemsize <= _BLOCK_BYTES
-        height, *sides = self.object_shape if fits else self.chunk_shape
-        return (height * max(_BLOCK_BYTES // (height * math.prod(sides) * self.dtype.itemsize), 1), *sides)
+        return self.object_shape if fits else self.chunk_shape
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         return indexing.explicit_indexing_adapter(
@@ -171,7 +168,10 @@ class CheckedArray(BackendArray):
             return None
         with self._blaming(part.cell):
             encoding.index.decode(data[:size] if encoding.index_first else data[-size:], index.ravel())
-        places = index[part.chunks].reshape(-1, 2).tolist()
+        wanted = index[part.chunks].reshape(-1, 2)
+        if part.is_whole and (frame := frame_in(data, wanted)) is not None:
+            return [frame]
+        places = wanted.tolist()
         if part.is_whole:
             return [None if at == _ABSENT else data[at : at + length] for at, length in places]
         runs = _runs(places)

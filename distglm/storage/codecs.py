@@ -16,7 +16,9 @@ _DECOMPRESSORS = {
 }
 _TEXT = numcodecs.VLenUTF8()
 _BLOSC = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
-_BLOSC_SIZES = struct.Struct("<4xI4xI")
+_BLOSC_HEADER = struct.Struct("<2sBBIII")  # versions, flags, item size, raw size, block size, own size
+_STORED_RAW = 2  # a flag
+_FIRST_BLOCK = _BLOSC_HEADER.size + 4  # where the data of a frame of one block start
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Plain:
                 raise ValueError("its checksum does not match")
         if self.compression == "blosc":
             # Blosc trusts its header, and would read past the end of a truncated chunk.
-            raw_size, size = _BLOSC_SIZES.unpack_from(data.data)
+            *_, raw_size, _, size = _BLOSC_HEADER.unpack_from(data.data)
             if size != data.size or not (self.text or raw_size == out.nbytes):
                 raise ValueError("its size does not match its header")
         if self.text:
@@ -97,13 +99,41 @@ def encode_chunk(values: np.ndarray) -> bytes:
     return _with_checksum(_BLOSC.encode(data))
 
 
-def encode_shard(chunks: list[bytes], capacity: int) -> bytes:
-    """A shard that holds its first few chunks, in order."""
-    index = np.full((capacity, 2), np.iinfo(np.uint64).max, "<u8")
+def encode_shard(chunks: list[bytes], capacity: int, is_text: bool) -> bytes:
+    """A shard that holds its first few chunks, in order.
+
+    Decoding short chunks one by one would slow a fit by a third. So, where each is one Blosc block, the
+    shard's unused space (which Zarr allows, and ignores) makes all that precedes the index a single
+    checksummed Blosc frame as well: a header and the blocks' offsets before the chunks, a checksum after.
+    """
     sizes = np.array([len(chunk) for chunk in chunks])
-    index[: len(chunks)] = np.column_stack([np.cumsum(sizes) - sizes, sizes])
+    versions, flags, itemsize, raw_size, block_size, _ = _BLOSC_HEADER.unpack_from(chunks[0])
+    alike = all(chunk[:12] == chunks[0][:12] for chunk in chunks)
+    is_framed = alike and len(chunks) > 1 and raw_size == block_size and not (flags & _STORED_RAW or is_text)
+    starts = np.cumsum(sizes) - sizes + is_framed * (_BLOSC_HEADER.size + 4 * len(chunks))
+    index = np.full((capacity, 2), np.iinfo(np.uint64).max, "<u8")
+    index[: len(chunks)] = np.column_stack([starts, sizes])
+    if is_framed:
+        total = raw_size * len(chunks), block_size, starts[-1] + sizes[-1]
+        header = _BLOSC_HEADER.pack(versions, flags, itemsize, *total)
+        frame = b"".join([header, (starts + _FIRST_BLOCK).astype("<u4").tobytes(), *chunks])
+        chunks = [frame, _checksum(frame)]
     return b"".join([*chunks, _with_checksum(index.tobytes())])
 
 
+def frame_in(shard: np.ndarray, places: np.ndarray) -> np.ndarray | None:
+    """The frame that `encode_shard` made of exactly the chunks at these (offset, length), if it did."""
+    lead = _BLOSC_HEADER.size + 4 * len(places)
+    if len(places) < 2 or places[0, 0] != lead or shard.size < lead:
+        return None
+    if not np.array_equal(shard[_BLOSC_HEADER.size : lead].view("<u4"), places[:, 0] + _FIRST_BLOCK):
+        return None
+    return shard[: int(places[-1].sum()) + 4]
+
+
 def _with_checksum(data: bytes) -> bytes:
-    return data + google_crc32c.value(data).to_bytes(4, "little")
+    return data + _checksum(data)
+
+
+def _checksum(data: bytes) -> bytes:
+    return google_crc32c.value(data).to_bytes(4, "little")

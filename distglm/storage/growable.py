@@ -117,7 +117,7 @@ def write_rows(array: zarr.Array, corner: tuple[int, ...], values: np.ndarray) -
         inside, values = values, np.full(padded_shape, array.fill_value, values.dtype)
         values[tuple(map(slice, inside.shape))] = inside
     chunks = [encode_chunk(values[start : start + height]) for start in range(0, len(values), height)]
-    data = encode_shard(chunks, shape[0] // height) if array.shards else chunks[0]
+    data = encode_shard(chunks, shape[0] // height, values.dtype == object) if array.shards else chunks[0]
     cell = tuple(start // size for start, size in zip(corner, shape, strict=True))
     key = f"{array.path}/{array.metadata.encode_chunk_key(cell)}"
     sync(array.store.set(key, default_buffer_prototype().buffer.from_bytes(data)))

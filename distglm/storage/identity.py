@@ -178,12 +178,12 @@ class _Variable:
 
     def record(self, lineage: str) -> dict[str, Any]:
         """The first `stamped` rows are known by their objects, and the others by their `values`, if cheap."""
-        rows, stamped = self.rows or 1, 0
+        rows, stamped = 1 if self.rows is None else self.rows, 0
         # Ingest shards whatever is costly to read again, and its appends vouch for that.
         readable = not (self.ours and self.array.shards)
         if self.array.ndim > 1 or self.array.size > _SHORT_COLUMN or not readable:
             stamped = rows - rows % self._height
-            tail = self.array.nbytes * (rows - stamped) / rows
+            tail = self.array.nbytes * (rows - stamped) / max(rows, 1)
             readable &= tail <= max(_SMALL_TAIL_BYTES, min(self.array.nbytes / 10, _LARGEST_TAIL_BYTES))
         values = self._values(stamped, rows) if readable or stamped == rows else None
         return {
