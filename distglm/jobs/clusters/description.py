@@ -137,6 +137,8 @@ class ClusterSettings(BaseModel):
             raise ValueError(
                 "TLS needs 'tls_ca' and 'tls_cert', and 'tls_key' unless the latter holds the key"
             )
+        if self.image and self.dashboard not in (None, "0.0.0.0:8787"):
+            raise ValueError("a scheduler's pod has no dashboard, or else has it at '0.0.0.0:8787'")
         if self.kind == "sge" and self.threads > 1 and not self.parallel_environment:
             raise ValueError("SGE grants several threads only in a 'parallel_environment' (see qconf -spl)")
         return self

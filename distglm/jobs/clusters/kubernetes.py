@@ -14,7 +14,8 @@ from distglm.jobs.clusters.connection import LOOPBACK
 from distglm.jobs.clusters.description import ClusterError, ClusterSettings
 from distglm.settings import scratch_folder
 
-_DASHBOARD = "127.0.0.1:8787"  # port forwarding reaches a pod's loopback; other pods don't
+# The operator must reach the scheduler's HTTP port, so by default that serves nothing but a health check.
+_HEALTH_ONLY = {"name": "DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES", "value": '["distributed.http.health"]'}
 _DELETE_SECONDS = 60
 _IDLE_SECONDS = 1800
 
@@ -36,14 +37,15 @@ def cluster_spec(settings: ClusterSettings, name: str) -> dict[str, Any]:
     worker["envFrom"] = [{"secretRef": {"name": secret}} for secret in settings.secrets]
     del worker["ports"]
 
-    dashboard = settings.dashboard or _DASHBOARD
-    scheduler["args"] = ["dask", "scheduler", "--dashboard-address", dashboard]
-    scheduler["ports"][1]["containerPort"] = int(dashboard.rpartition(":")[2]) or 8787
+    # Without a limit of its own, the scheduler is given one of five minutes by the operator.
+    scheduler["args"] = ["dask", "scheduler", "--idle-timeout", f"{2 * idle}s"]
     scheduler["resources"] = {"requests": {"cpu": "1", "memory": "2Gi"}}
-    scheduler["readinessProbe"] = {"tcpSocket": {"port": "tcp-comm"}, "periodSeconds": 5}
-    del scheduler["livenessProbe"]
+    del scheduler["livenessProbe"]  # which a scheduler busy with a large graph would fail
     # The scheduler unpickles the graph, which can open stores.
-    scheduler["env"], scheduler["envFrom"] = worker["env"], worker["envFrom"]
+    scheduler["env"], scheduler["envFrom"] = list(worker["env"]), worker["envFrom"]
+    if not settings.dashboard:
+        scheduler["args"].append("--no-dashboard")
+        scheduler["env"].append(_HEALTH_ONLY)
 
     volumes = {f"volume-{k}": item for k, item in enumerate(settings.volumes.items())}
     for pod in pods:

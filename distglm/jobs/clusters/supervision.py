@@ -57,6 +57,14 @@ class Supervisor:
 
     def __enter__(self) -> Self:
         try:
+            self._prepare()
+        except OSError as error:
+            raise ClusterError(f"The cluster failed while it was being prepared: {error!r}") from error
+        self._thread.start()
+        return self
+
+    def _prepare(self) -> None:
+        try:
             version = self._ask(self._client.run_on_scheduler, *_VERSION_PROBE)
         except ImportError as error:
             version = error
@@ -64,9 +72,7 @@ class Supervisor:
         log.info("Dashboard at %s; waiting for workers", self._client.dashboard_link)
         while not self._check():
             time.sleep(_POLL_SECONDS / 2)
-        self._client.register_plugin(_SameSettings(), name=self._plugin)
-        self._thread.start()
-        return self
+        self._ask(self._client.register_plugin, _SameSettings(), name=self._plugin)
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
@@ -79,7 +85,7 @@ class Supervisor:
         """Why the work ended with `error`, if the cluster is the cause."""
         cancelled = isinstance(error, concurrent.futures.CancelledError | asyncio.CancelledError)
         if self._failure is None and (cancelled or self._client.status != "running"):
-            return f"The connection to the Dask scheduler was lost, or it cancelled the work: {error}"
+            return f"The Dask scheduler was lost, or it cancelled the work: {error}"
         return self._failure
 
     def _watch(self) -> None:
@@ -101,11 +107,12 @@ class Supervisor:
 
     def _check(self) -> bool:
         """Whether there is a worker fit for work."""
-        if self._client.status == "closed":
+        scheduler = self._client.scheduler
+        if self._client.status != "running" or scheduler is None:  # which has cancelled all work
             raise ClusterError("The connection to the Dask scheduler was lost.")
         workers: dict[str, Any] = {}
         with suppress(OSError):  # a scheduler that doesn't answer counts as having no workers
-            workers = self._ask(self._client.scheduler.identity, n_workers=-1)["workers"]
+            workers = self._ask(scheduler.identity, n_workers=-1)["workers"]
             self._vet(sorted(workers.keys() - self._vetted))
             if self._queue:
                 self._queue.maintain({worker["name"] for worker in workers.values()})
