@@ -25,7 +25,7 @@ class _Pattern:
     def __init__(self, rows: Rows, y: np.ndarray, fit: Solution, which: np.ndarray, shape: Shape) -> None:
         self.y, self.fit, self.which, self.shape = y, fit, which, shape
         self.seen, self.df = ~np.isnan(y[shape.order, which[0]]), fit["df"][which[0]]
-        self.z = rows.by_row[shape.order] * self.seen[:, None]
+        self.z, self.scale = rows.by_row[shape.order] * self.seen[:, None], rows.scale[shape.order]
         self.lost = lost_information(fit.gram_roots, fit.gram_roots.pattern[which[0]])
 
     def residuals(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -33,7 +33,7 @@ class _Pattern:
         for part in pieces(
             self.which, max(_CACHED_VALUES // (len(self.z) * (1 + self.shape.n_parameters)), 16)
         ):
-            residuals = residuals_of(self.z.T, self.shape.order, self.y, self.fit, part)
+            residuals = residuals_of(self.z.T, self.scale, self.shape.order, self.y, self.fit, part)
             residuals[~self.seen] = 0.0
             yield part, residuals
 

@@ -1,6 +1,6 @@
 """What the per-outcome REML fits share.
 
-They work on an outcome's standardised least-squares residuals r, in its own orthonormal basis Q. All they
+They work on an outcome's weighted, standardised least-squares residuals r, in its own orthonormal basis Q. All they
 need of the covariance V is log|V| and M = [Q r]' V^-1 [Q r]. The triangular R with R'R = M^-1 holds the rest:
 its leading block is the root of the coefficients' covariance, and its last row is (-coef, 1) / sqrt(rss).
 """
@@ -72,9 +72,11 @@ def refit(
         np.zeros(n, np.int8),
     )
     z, step = np.ascontiguousarray(rows.z), max(_BATCH_VALUES // len(y), 8)
+    scale = np.where(rows.scale > 0, rows.scale, np.nan)
     for first in range(0, which.size, step):
         some = which[first : first + step]
         residuals = np.subtract(y.take(some, axis=1).T, start["shift"][some, None], order="C")
+        residuals *= scale
         residuals -= start["coef"][some] @ z
         residuals *= 1 / start["sigma"][some, None]
         kernel(Batch(z, residuals, roots.pattern[some], np.ascontiguousarray(roots.table), some), model, out)

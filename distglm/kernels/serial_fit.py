@@ -27,18 +27,19 @@ _NO_INVERSES = np.empty((0, 0))
 
 @dataclass(frozen=True)
 class Series:
-    """What all outcomes share. `z` is the design in the timeline's order."""
+    """What all outcomes share. `z` is the design and `scale` the roots of the weights, in the timeline's order."""
 
     timeline: Timeline
     order: int
     z: np.ndarray
+    scale: np.ndarray
     terms: LagTerms | None
     noise: float
 
     @classmethod
     def of(cls, timeline: Timeline, order: int, rows: Rows, noise: float) -> "Series":
         z = np.ascontiguousarray(rows.z[:, timeline.order])
-        return cls(timeline, order, z, LagTerms.of(timeline, z, order), noise)
+        return cls(timeline, order, z, rows.scale[timeline.order], LagTerms.of(timeline, z, order), noise)
 
     def may_have_several_modes(self, n: np.ndarray) -> np.ndarray:
         """For outcomes with `n` rows. Seen in short series, and where gaps leave the sign of rho in doubt."""
@@ -57,11 +58,13 @@ class Series:
 
 
 def residuals_of(
-    z: np.ndarray, order: np.ndarray, y: np.ndarray, fit: Solution, which: np.ndarray
+    z: np.ndarray, scale: np.ndarray, order: np.ndarray, y: np.ndarray, fit: Solution, which: np.ndarray
 ) -> np.ndarray:
-    """Least squares' residuals of the ascending outcomes `which`, in the rows `order`, where the design is `z`."""
+    """Weighted least-squares residuals of the ascending outcomes `which`, in the rows `order` of `z` and `scale`."""
     picked = y[:, which[0] : which[-1] + 1] if which[-1] - which[0] < which.size else y[:, which]
     out = np.subtract(picked[order], fit["shift"][which], dtype=float, order="C")
+    if (scale != 1).any():
+        out *= scale[:, None]
     out -= z.T @ fit["coef"][which].T
     return out
 
@@ -78,7 +81,7 @@ class _Complete:
         self.terms, self.which, self.df = series.terms, which, fit["df"][which]
         borders, correlations = [], []
         for part in pieces(which, max(_CACHED_VALUES // len(y), 16)):
-            residuals = residuals_of(series.z, series.timeline.order, y, fit, part)
+            residuals = residuals_of(series.z, series.scale, series.timeline.order, y, fit, part)
             borders.append(self.terms.borders(residuals))
             correlations.append(_neighbour_correlation(residuals))
         self.borders, self.correlation = np.concatenate(borders), np.concatenate(correlations)
@@ -100,7 +103,7 @@ class _Filtered:
 
     def __init__(self, series: Series, y: np.ndarray, fit: Solution, which: np.ndarray) -> None:
         self.series, self.which, self.df = series, which, fit["df"][which]
-        residuals = residuals_of(series.z, series.timeline.order, y, fit, which)
+        residuals = residuals_of(series.z, series.scale, series.timeline.order, y, fit, which)
         self.residuals = np.ascontiguousarray(residuals.T)
         self.correlation = _neighbour_correlation(np.nan_to_num(residuals))
         self.lost = packed_lost_information(fit.gram_roots, which)

@@ -37,7 +37,7 @@ _HOMES = {
 class ErrorModel(ABC):
     """Subclasses are frozen dataclasses. The design is always held whole for them."""
 
-    takes_weights: ClassVar[bool] = False
+    takes_weights: ClassVar[bool] = True  # it then describes the errors times the roots of the weights
     pooled = False  # whether all outcomes share parameters, which takes a pass for each iteration
 
     @property

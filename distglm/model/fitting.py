@@ -114,8 +114,8 @@ class Model:
             absorbed=parsed.absorbed,
             covariance=self.errors,
         )
-        if self.errors and not self.errors.takes_weights:
-            _refuse_combinations(weights=weights, covariance=self.errors)
+        if weights and self.errors and not self.errors.takes_weights:
+            raise DistGLMError("A fit can't combine weights and known variances, which set the weights.")
         self.data = bind(parsed, variables, dim, weights, cluster, self.errors)
         if isinstance(mask, str):
             mask = xr.DataArray(variables[mask])

@@ -42,7 +42,7 @@ def remove(fit: "Fit", terms: str | Sequence[str]) -> xr.Dataset:
     The Dataset that was fitted, which `save` writes as a store that `fit` takes. The outcome is NaN in rows
     that were not used, and wholly where ``NAME_status`` is not 0: there its gaps hide an effect to remove.
     """
-    fit.require("remove", "weights", "robust", "sandwich", "clustered", "moderated")
+    fit.require("remove", "weights", "robust", "sandwich", "clustered", "moderated", "covariance")
     specification = fit.specification
     design, basis = specification.design, specification.basis
     chosen = chosen_terms(terms, design)

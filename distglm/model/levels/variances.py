@@ -41,6 +41,7 @@ class Variances(ErrorModel):
 
     variance: str
     between: bool = True
+    takes_weights = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.variance, str):

@@ -27,6 +27,8 @@ from distglm.model.mixed.terms import Structure, Term, build, lies_within, read_
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
 
+_NESTED_EFFORT = 256
+
 
 @dataclass(frozen=True)
 class RandomEffects(ErrorModel):
@@ -53,7 +55,7 @@ class RandomEffects(ErrorModel):
     @property
     def effort(self) -> float:
         first, *others = self._expanded
-        return 256 if others or first.effects.variables else 16
+        return _NESTED_EFFORT if others or first.effects.variables else 16
 
     @property
     def variables(self) -> tuple[str, ...]:
@@ -75,16 +77,16 @@ class RandomEffects(ErrorModel):
         self, data: ModelData, design: Design, problem: Problem
     ) -> tuple[Summaries, dict[str, xr.DataArray]]:
         rows = held_rows(problem)
-        structure = build(self._expanded, data, np.flatnonzero(rows.scale))
+        structure = build(self._expanded, data, rows.scale)
         effects = structure.effects
         q = np.ascontiguousarray(rows.z[:, effects.order])
         culprit = first_unidentified(effects, effects.order.astype(np.uint64), _orthonormal(q))
         if culprit >= 0:
             raise _unidentified(structure, culprit)
-        one_intercept = structure.names == ["Intercept"]
-        summaries = fit_reml(
-            problem, Groups(effects.codes[0], effects.order, True) if one_intercept else effects, self.effort
-        )
+        if structure.names == ["Intercept"] and not np.ptp(rows.scale[effects.order]):
+            summaries = fit_reml(problem, Groups(effects.codes[0], effects.order, True), self.effort)
+        else:
+            summaries = fit_reml(problem, effects, _NESTED_EFFORT)
         attrs = {"groups": structure.groups, "names": structure.names, "free": effects.free.ravel().tolist()}
         transform = xr.DataArray(structure.transform, dims=("random_effect", "standardised"), attrs=attrs)
         return summaries, {"random_effects": transform}

@@ -58,7 +58,7 @@ def read_term(text: str) -> list[Term]:
 
 @dataclass(frozen=True)
 class Structure:
-    """For each effect, its grouping and its name. The design's columns times `transform` are `effects.z`."""
+    """For each effect, its grouping and its name. The weighted columns times `transform` are `effects.z`."""
 
     effects: Effects
     groups: list[str]
@@ -66,8 +66,9 @@ class Structure:
     transform: np.ndarray
 
 
-def build(terms: Sequence[Term], data: ModelData, used: np.ndarray) -> Structure:
-    """`used` are the positions of the rows in the fit."""
+def build(terms: Sequence[Term], data: ModelData, scale: np.ndarray) -> Structure:
+    """`scale` is the root of each row's weight, and 0 outside the fit."""
+    used = np.flatnonzero(scale)
     coded = [(term, term.codes(data)) for term in terms]
     counts = {term.group: np.unique(codes[used]).size for term, codes in coded}
     coded.sort(key=lambda pair: (-counts[pair[0].group], pair[0].group))
@@ -84,6 +85,7 @@ def build(terms: Sequence[Term], data: ModelData, used: np.ndarray) -> Structure
     z, codes, groups, names, transforms = [], [], [], [], []
     for term, own in coded:
         for labels, columns in _correlated_sets(term, data):
+            columns = columns * scale
             transforms.append(_standardising(columns[:, used], labels, term.group))
             z.append(transforms[-1].T @ columns)
             codes += [own] * len(labels)
