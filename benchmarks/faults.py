@@ -291,7 +291,11 @@ def trial(seed: int, scenarios: dict[str, Scenario], cluster: Cluster) -> tuple[
         faults += [f"{each} was repeated" for each in begun[:-1] if each in KEPT and each in run.phases]
         counts["resumed"] += bool(re.search("Resuming|Reusing|Nothing to do", run.log))
     faults += scenario.faults_after(run)
-    return [each for each in begun if each != "done"][-1], counts, [*faults, run.log] if faults else []
+    return (
+        [each for each in ("start", *begun) if each != "done"][-1],
+        counts,
+        [*faults, run.log] if faults else [],
+    )
 
 
 @contextmanager

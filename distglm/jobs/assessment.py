@@ -34,7 +34,9 @@ class Assessment:
         made = (
             claim(job, f"{job.source.step.options.where}.out", target) if job.source.step and target else None
         )
-        deliveries = [Delivery(each, job.output, Owner.of(job)) for each in job.output.products]
+        deliveries = [
+            Delivery(each, job.output, Owner.of(job, each.location)) for each in job.output.products
+        ]
         for delivery in deliveries:
             delivery.check()
         return cls(job, earlier, made, deliveries, force)
@@ -115,7 +117,7 @@ class Assessment:
             and self.change.kind == "unchanged"
             and self.has_model
             and self.earlier.record["keys"]["tests"] == list(map(self.key_of, self.job.tests))
-            and self.earlier.record["owner"][1] == Owner.of(self.job).what
+            and digest(self.earlier.record["job"]) == digest(self.job.recorded)
         )
 
     @cached_property

@@ -51,7 +51,7 @@ class _Settings(pydantic.BaseModel, strict=True, alias_generator=lambda name: na
     progress: bool | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Job:
     """A job file whose keys and values are right. `model` checks it against the data.
 
@@ -68,6 +68,9 @@ class Job:
     cluster: ClusterSettings
     settings: Mapping[str, Any]
     secrets: Secrets
+
+    def __repr__(self) -> str:
+        return f"<distglm job {str(self.path)!r}>"
 
     @contextmanager
     def configured(self) -> Iterator[None]:

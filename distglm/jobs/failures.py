@@ -5,10 +5,11 @@ import logging
 import re
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from distglm.errors import DistGLMError
+from distglm.jobs.clusters import ClusterError
 from distglm.storage.addresses import without_secrets
 
 _PASSING = {"EAGAIN", "EBUSY", "EDQUOT", "EFBIG", "EIO", "EMFILE", "ENOMEM", "ENOSPC", "EREMOTEIO", "ESTALE"}
@@ -30,6 +31,7 @@ def is_transient(error: BaseException | None) -> bool:
         if (
             isinstance(error, RetryError)
             or (isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _PASSING)
+            or str(error) == "NetCDF: HDF error"  # all that it says of a full disk
             or (isinstance(status, int) and (status >= 500 or status == 429))
             or any(kind.__name__ in _PASSING_KINDS for kind in type(error).__mro__)
         ):
@@ -55,8 +57,9 @@ class Secrets:
 
         def clean_record(*args: Any, **options: Any) -> logging.LogRecord:
             record = factory(*args, **options)
-            if (clean := self.removed(message := record.getMessage())) != message:
-                record.msg, record.args = clean, None
+            with suppress(TypeError, ValueError):  # a faulty call is for its handler to report
+                if (clean := self.removed(message := record.getMessage())) != message:
+                    record.msg, record.args = clean, None
             if record.exc_info and record.exc_info[1] and self._shown_by(record.exc_info[1]):
                 record.exc_info, record.exc_text = None, self.removed(_in_full(record.exc_info[1]))
             return record
@@ -76,11 +79,11 @@ class Secrets:
 
     def _instead_of(self, error: Exception) -> Exception:
         message = self.removed(str(error)) or type(error).__name__
-        if type(error) is not DistGLMError and isinstance(error, DistGLMError):
-            return type(error)(message) if self._shown_by(error) else error
-        if is_transient(error):
+        if is_transient(error) and not isinstance(error, RetryError | ClusterError):
             return RetryError(message)
-        if isinstance(error, DistGLMError | PermissionError):
+        if isinstance(error, DistGLMError):
+            return type(error)(message) if self._shown_by(error) else error
+        if isinstance(error, PermissionError):
             return DistGLMError(message)
         return RuntimeError(self.removed(_in_full(error))) if self._shown_by(error) else error
 

@@ -19,16 +19,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Owner:
-    """A job is known by its name, or else by its file's place; and, wherever that has moved, by what it asks."""
+    """A job is known by its name, or else by its file's place; and, if that moves, by what it asks of which data."""
 
     who: str
     what: str
 
     @classmethod
-    def of(cls, job: "Job") -> "Owner":
-        output = job.output.path
-        place = str(job.path) if files.is_url(output) else os.path.relpath(job.path, output)
-        return cls(digest(job.name, job.name is None and place), digest(job.recorded))
+    def of(cls, job: "Job", output: str) -> "Owner":
+        def seen_from_output(place: str) -> str:
+            return place if files.is_url(output) or files.is_url(place) else os.path.relpath(place, output)
+
+        file, data = map(seen_from_output, (str(job.path), job.source.data.address))
+        return cls(digest(job.name, job.name is None and file), digest(job.recorded, data))
 
     @property
     def recorded(self) -> dict[str, Any]:
@@ -44,17 +46,14 @@ def claim(job: "Job", key: str, location: str) -> Recorded | None:
     with Options(key).blamed():
         check_target(location, True, options)
         found = Recorded.at(location, options)
-        if job.output.overwrite or (found and Owner.of(job).owns(found.record)):
+        if job.output.overwrite or (found and Owner.of(job, location).owns(found.record)):
             return found
-        if not is_vacant(location, options):
-            whose = f"another job, {found.record['job']['name']!r}" if found else "no job"
-            same = " If it is this job under another path, give the job a name too." if found else ""
+        if not site_at(location, options).is_vacant():
+            name = found and found.record.get("job", {}).get("name")
+            whose = f"another job, {name!r}" if name else "no job"
+            same = " If it is this job, whose file has moved, give the job a `name` too." if name else ""
             raise DistGLMError(
                 f"{files.public_address(location)} already exists, and was written by {whose}. "
                 f"To replace it, set output.overwrite = true.{same}"
             )
     return None
-
-
-def is_vacant(location: str, storage_options: dict | None) -> bool:
-    return site_at(location, storage_options).is_vacant()

@@ -5,6 +5,7 @@ Each has a hidden receipt with the job that owns it, the results that it shows a
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Sequence
@@ -27,6 +28,8 @@ from distglm.model.persistence import save_analysis
 from distglm.storage import files
 from distglm.storage.folders import flush, in_parallel
 from distglm.storage.publication_local import LocalSite
+
+log = logging.getLogger(__name__)
 
 _RECEIPT = ".distglm-job.json"
 
@@ -92,10 +95,11 @@ class Delivery:
 
     def put(self, made: Path, results: str) -> None:
         hashes = {path.name: _hash(path.read_bytes()) for path in sorted(made.iterdir())}
-        receipt = {**self._owner.recorded, "key": self._key(results), "files": hashes}
+        receipt: dict[str, Any] = {**self._owner.recorded, "key": self._key(results), "files": hashes}
         earlier = self._read_receipt()
         stale = [name for name in earlier.get("files", ()) if name not in hashes and name == Path(name).name]
         with files.refusing("write", self.product.location):
+            receipt["replaces"] = self._keep_edits(earlier)
             if self._site is not None:
                 (made / _RECEIPT).write_text(json.dumps(receipt, indent=1))
                 return self._exchange(self._site, made, {*hashes, *stale, _RECEIPT})
@@ -106,6 +110,17 @@ class Delivery:
             if stale:
                 in_parallel(self._folder.delete, stale)
                 self._folder.put(self._receipt, json.dumps(receipt, indent=1).encode())
+
+    def _keep_edits(self, receipt: dict[str, Any]) -> list[str]:
+        """Copy aside what has been edited since the job wrote it. Returns the hashes of what is to be replaced."""
+        known, found = {*receipt.get("files", {}).values(), *receipt.get("replaces", ())}, []
+        for name in receipt.get("files", ()):
+            if (content := self._folder.get(name)) and (own := _hash(content)):
+                found.append(own)
+                if own not in known and not self._overwrite:
+                    self._folder.put(aside := f"{name}.edited-{own[:8]}", content)
+                    log.warning("%s was edited. That version is kept as %s", name, aside)
+        return found
 
     def tidy(self) -> None:
         if self._site is not None:

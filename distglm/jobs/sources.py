@@ -25,7 +25,9 @@ from distglm.jobs.options import (
     storage_options_in,
 )
 from distglm.jobs.outputs import Output
-from distglm.storage import addresses, reading
+from distglm.jobs.workspace import beside
+from distglm.storage import reading
+from distglm.storage.addresses import child
 from distglm.storage.identity import Change
 
 _STEPS = ("regions", "first_level")
@@ -129,10 +131,11 @@ def read_source(table: Any, folder: Path, output: Output) -> Source:
         from distglm.jobs.first_level import FirstLevel
 
         step = FirstLevel(given, folder, table["path"])
-    beside = f"{addresses.public_address(output.path).rstrip('/').removesuffix('.zarr')}-data.zarr"
-    return Source(
-        data, public(table["path"]), options, step, location_in(given, where, "out", folder) or beside
+    place, name = beside(output.path)
+    target = location_in(given, where, "out", folder) or child(
+        place, f"{name.removesuffix('.zarr')}-data.zarr"
     )
+    return Source(data, public(table["path"]), options, step, str(target))
 
 
 def with_defaults(function: Any, values: Mapping[str, Any]) -> dict[str, Any]:

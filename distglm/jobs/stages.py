@@ -108,7 +108,10 @@ class Stages:
             log.info("Publishing %s", files.public_address(location))
 
         overwrite = claim(self.job, key, location) is not None or self.job.output.overwrite
-        options = self.job.output.options_for(location)
+        options, record = (
+            self.job.output.options_for(location),
+            record | Owner.of(self.job, location).recorded,
+        )
         return records.write(location, options, record, overwrite=overwrite, confirm=confirm, **contents)
 
     def _make_data(self) -> None:
@@ -120,9 +123,7 @@ class Stages:
             with source.step.options.blamed():
                 data = source.step.make(self.scratch)
             record = {"job": self.job.recorded, "key": self.state.data_key, "inputs": self.snapshot}
-            self._publish(
-                source.step.options.where, source.target, record | Owner.of(self.job).recorded, data=data
-            )
+            self._publish(source.step.options.where, source.target, record, data=data)
         self.data = reading.open(source.target, storage_options=self.job.output.options_for(source.target))
         if self.job.fitting is not None:
             with self.job.fitting.blamed():
@@ -273,5 +274,4 @@ class Stages:
             "fit": self.history,
             "keys": keys,
             "id": digest(keys, self.history["id"], self.snapshot, [test.name for test in job.tests]),
-            **Owner.of(job).recorded,
         }

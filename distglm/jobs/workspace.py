@@ -55,6 +55,7 @@ class Workspace:
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Wait for any other run at this output. Were two to overlap after all, each still publishes whole."""
+        is_users = os.path.isdir(self._folder) and not self._runs.folder.names()
         if _sweep(self._runs):
             log.info("Waiting for another run that writes %s", self._runs.store)
         try:
@@ -66,7 +67,7 @@ class Workspace:
                 _sweep(self._runs)
                 yield
         finally:
-            if self._output.checkpoints and not files.is_url(self._folder):
+            if self._output.checkpoints and not (is_users or files.is_url(self._folder)):
                 with suppress(OSError):
                     os.rmdir(self._folder)  # only if it is empty
 

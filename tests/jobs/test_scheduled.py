@@ -9,7 +9,7 @@ import xarray as xr
 
 import distglm as dg
 from distglm.jobs import assessment, running
-from tests.jobs.study import AGE, SHUFFLES, assert_equal
+from tests.jobs.study import AGE, SHUFFLES, Study, assert_equal
 from tests.support import assert_same, cohort
 
 MEANS = '[[tests]]\nanalysis = "means"\nfactors = "site"\n'
@@ -69,7 +69,7 @@ def grown(study, *args, site="C", **options):
     data = cohort(70, (5, 4), missing=0.02).assign_coords(obs=np.arange(70))
     data["site"][65:] = site
     shutil.rmtree(study.store)
-    data.isel(obs=slice(60)).chunk(obs=20).to_zarr(study.store, consolidated=False)
+    data.isel(obs=slice(60)).to_zarr(study.store, consolidated=False, encoding={"y": {"chunks": (20, 5, 4)}})
     study.run(*args, **options)
     data.isel(obs=slice(60, None)).drop_vars(["u", "v"]).to_zarr(
         study.store, append_dim="obs", consolidated=False
@@ -133,12 +133,14 @@ def test_lost_and_stale_files_are_written_again_and_others_files_stay(study):
         maps / "contrast-age_statmap.nc"
     ).stat().st_size
     shutil.rmtree(study.out)
+    (study.folder / "clusters.csv").write_text("annotated")
     study.run(AGE.replace("age", "sex"), output=FILES)
     assert (
         not list(maps.glob("*age*"))
         and list(maps.glob("*sex*"))
         and (maps / "notes.txt").read_text() == "mine"
     )
+    assert [path.read_text() for path in study.folder.rglob("*.edited-*")] == ["annotated"]
 
 
 def test_others_outputs_are_replaced_only_when_told(study):
@@ -159,6 +161,16 @@ def test_others_outputs_are_replaced_only_when_told(study):
     (study.folder / "papers/draft.txt").write_text("mine")
     with pytest.raises(dg.DistGLMError, match="not a Zarr store"):
         study.run(out="papers", output="overwrite = true")
+
+
+def test_a_copy_of_a_job_with_other_data_is_another_job(study):
+    twin = Study(study.folder / "twin")
+    out = str(study.folder / "deep/down/results.zarr")
+    study.run(out=out)
+    with pytest.raises(dg.DistGLMError, match="another job"):
+        twin.run(out=out)
+    study.run(out=out, rest='name = "ours"', output="overwrite = true")
+    assert twin.run(out=out, rest='name = "ours"').action == "fitted"
 
 
 def test_a_job_keeps_its_results_when_its_folder_moves(study, tmp_path_factory):
