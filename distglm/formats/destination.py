@@ -149,13 +149,15 @@ class Destination:
                 self.altered.add(name)
             attrs, sizes = dict(old.arrays[name].array.attrs), {self.dim: old.n_rows + n_new, **dict(sides)}
             array = growable.create(self.store, name, sizes, dtype, attrs, self._shard_bytes)
-        fill(array, pieces, columns, zeros_missing, earlier or (old and Earlier(old.arrays[name])), start)
+        if old and earlier is None:
+            earlier = Earlier(old.arrays[name])
+        fill(array, pieces, columns, zeros_missing, earlier, start)
 
     def write_labels(self, labels: xr.Dataset, keys: Keys, **attrs: Any) -> None:
         """The coordinates and attributes. An append keeps them, but for `zeros` and newly named visits."""
         attrs = {**labels.attrs, **keys.attrs, **attrs, "zeros": self.options.zeros or "data"}
         if self.old:
-            own = {key: attrs[key] for key in ("zeros", "visit") if key in attrs}
+            own: dict[str, Any] = {key: attrs[key] for key in ("zeros", "visit") if key in attrs}
             zarr.open_group(self.store).attrs.update(own)
         else:
             write_dataset(labels.assign_attrs(attrs), self.store)

@@ -27,8 +27,9 @@ class Existing:
         self.path = path = public_address(path)
         if RECORD not in self._opened.root:
             raise DistGLMError(f"{path} was not written by ingest, so rows can't be appended to it.")
-        self.record: dict[str, Any] = self._opened.group(RECORD).attrs.asdict()
-        self.dim: str = self.record["observations"]
+        record: Any = self._opened.group(RECORD).attrs.asdict()
+        self.record: dict[str, Any] = record
+        self.dim: str = record["observations"]
         self.dataset = self._opened.dataset()
         self.n_rows = self.dataset.sizes[self.dim]
         self.outcome: str | None = self.dataset.attrs.get("outcome")
@@ -38,7 +39,7 @@ class Existing:
             if self.dim in self.dataset[name].dims
         }
         self.columns = [name for name in self.arrays if self.dataset[name].ndim == 1]
-        if added := set(self.arrays) - {*self.columns, self.outcome, *self.record["also"]}:
+        if added := set(self.arrays) - {*self.columns, self.outcome, *record["also"]}:
             raise DistGLMError(
                 f"Ingest did not write {listing(sorted(added))} in {path}, so can't extend it."
             )

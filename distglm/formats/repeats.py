@@ -35,9 +35,8 @@ def new_rows(old: Existing, options: Options, frame: pd.DataFrame) -> np.ndarray
         if options.skip_existing:
             raise DistGLMError(f"--skip-existing needs ids, and {old.path} has none.")
         return np.ones(len(frame), bool)
-    require_keys = [name for name in names if name not in frame]
-    if require_keys:
-        raise DistGLMError(f"The new data have no {listing(require_keys)}, which names the store's rows.")
+    if lacking := [name for name in names if name not in frame]:
+        raise DistGLMError(f"The new data have no {listing(lacking)}, which names the store's rows.")
     given = _keys(old, frame[names])
     stored = _stored_keys(old, names, given)
     given_keys, stored_keys = pd.MultiIndex.from_frame(given), pd.MultiIndex.from_frame(stored)

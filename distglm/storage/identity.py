@@ -130,7 +130,8 @@ class _Contents:
     """The arrays at the root of a store."""
 
     def __init__(self, root: zarr.Group, dim: str) -> None:
-        self.dim, self.attrs = dim, root.attrs.asdict()
+        self.dim = dim
+        self.attrs: dict[str, Any] = root.attrs.asdict()
         self.attributes = _digest([self.attrs.get(key) for key in _ATTRIBUTES])
         record: dict[str, Any] = root[GROUP].attrs.asdict() if GROUP in root else {}
         self.appends: list[str] = record.get(_APPENDS, [])
@@ -142,7 +143,11 @@ class _Contents:
 
     def related(self, asked: list[str]) -> list[str]:
         """The variables, their labels, and the coordinates that a result of theirs inherits."""
-        names = {*asked, self.attrs.get("subject_id"), *np.ravel(self.attrs.get("visit", ())).tolist()}
+        names: set[Any] = {
+            *asked,
+            self.attrs.get("subject_id"),
+            *np.ravel(self.attrs.get("visit", ())).tolist(),
+        }
         dims = {dim for name in asked for dim in self.variables[name].dims}
         holders = [self.attrs, *(each.attrs for each in self.variables.values())]
         coordinates = {name for attrs in holders for name in str(attrs.get("coordinates", "")).split()}
@@ -167,8 +172,8 @@ class _Variable:
     def __init__(self, array: zarr.Array, dim: str, ours: bool) -> None:
         self.array, self.ours = array, ours
         self.attrs: dict[str, Any] = array.attrs.asdict()
-        named = getattr(array.metadata, "dimension_names", None)
-        self.dims: list[str] = list(named or self.attrs.get("_ARRAY_DIMENSIONS", ()))
+        named: Any = getattr(array.metadata, "dimension_names", None) or self.attrs.get("_ARRAY_DIMENSIONS")
+        self.dims: list[str] = list(named or ())
         self.axis = self.dims.index(dim) if dim in self.dims else None
         self.rows = None if self.axis is None else array.shape[self.axis]
 

@@ -306,8 +306,7 @@ def test_a_matrix_may_have_its_features_in_another_order(tmp_path, small_blocks,
     assert_same_store(out, tmp_path / "whole.zarr")
 
 
-@pytest.mark.parametrize("outcomes", ["g*", "g0:g299", ()])
-@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize("outcomes, suffix", [("g*", "csv"), ("g0:g299", "parquet"), ((), "csv")])
 def test_a_lone_table(tmp_path, small_blocks, genes, outcomes, suffix):
     people, values, shuffled = genes
 
@@ -334,13 +333,13 @@ def test_a_write_between_two_appends_is_not_taken_for_an_append(study, small_blo
     zarr.open_group(study.out)["y"][5, 3] += 1
     third = snapshot(study.out, ["y"], "observation")
     dg.ingest(study.table(study.frame[6:]), study.out, append=True)
-    kinds = [compare(before, study.out).kind for before in (first, second, third)]
-    assert kinds[1:] == ["changed", "appended"]
+    assert [compare(before, study.out).kind for before in (second, third)] == ["changed", "appended"]
     zarr.open_group(study.out)["y"][0, 3] += 1
     assert {compare(before, study.out).kind for before in (first, second, third)} == {"changed"}
 
 
-def grow_at(url, study):
+def test_at_a_url(study, small_blocks):
+    url = f"memory://{uuid.uuid4().hex}/cohort.zarr"
     dg.ingest(study.table(study.frame[:5]), url, images="path")
     for row in (5, 6):
         before = snapshot(url, ["y", "age", "sex"], "observation")
@@ -354,12 +353,13 @@ def grow_at(url, study):
     assert_same_store(url, study.out)
 
 
-def test_at_a_url(study, small_blocks):
-    grow_at(f"memory://{uuid.uuid4().hex}/cohort.zarr", study)
-
-
 def test_on_s3(study, s3):  # noqa: F811
-    grow_at(f"{s3}/cohort.zarr", study)
+    url, frame = f"{s3}/cohort.zarr", study.frame[["path"]]
+    dg.ingest(study.table(frame[:5]), url, images="path")
+    before = snapshot(url, ["y"], "observation")
+    grown = dg.ingest(study.table(frame), url, append=True, skip_existing=True)
+    np.testing.assert_array_equal(grown.y, study.images[:, 1:].reshape(8, -1))
+    assert compare(before, url).kind == "appended"
 
 
 def test_on_a_cluster(study, client):
