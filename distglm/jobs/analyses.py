@@ -17,7 +17,7 @@ from distglm.model.correction import correct
 from distglm.model.fields.conjunction import conjunction
 from distglm.model.fitted import Fit
 
-OF_DATA = {"rank_test": rank_test, "rm_anova": rm_anova}
+OF_DATA: dict[str, Callable] = {"rank_test": rank_test, "rm_anova": rm_anova}
 # Those that give p-values, and don't correct them themselves.
 CORRECTABLE = {
     "test",

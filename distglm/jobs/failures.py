@@ -60,8 +60,8 @@ class Secrets:
             with suppress(TypeError, ValueError):  # a faulty call is for its handler to report
                 if (clean := self.removed(message := record.getMessage())) != message:
                     record.msg, record.args = clean, None
-            if record.exc_info and record.exc_info[1] and self._shown_by(record.exc_info[1]):
-                record.exc_info, record.exc_text = None, self.removed(_in_full(record.exc_info[1]))
+            if record.exc_info and (error := record.exc_info[1]) and self._shown_by(error):
+                record.exc_info, record.exc_text = None, self.removed(_in_full(error))
             return record
 
         logging.setLogRecordFactory(clean_record)

@@ -1,7 +1,7 @@
 """[data.first_level]: task fMRI, as one subject's scans and design or as many subjects' effects."""
 
 import re
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -112,9 +112,8 @@ def _recipe(given: dict[str, Any]) -> Recipe:
     if given["zeros"] not in (None, *ZEROS):
         raise unknown("choice of zeros", given["zeros"], ZEROS)
     chosen = None if given["regressors"] is None else as_names(given["regressors"])
-    design = Regressors(
-        *(given[field.name] for field in fields(Regressors)[:4]), chosen, as_names(given["censor"])
-    )
+    shape = {name: given[name] for name in ("condition", "hrf", "derivatives", "high_pass")}
+    design = Regressors(**shape, confounds=chosen, censor=as_names(given["censor"]))
     return Recipe(
         design, Space.load(given["mask"], given["mesh"]), given["errors"], given["zeros"], given["scale"]
     )

@@ -91,7 +91,7 @@ def maker_of(kind: str) -> Callable:
         from distglm.reporting.page import report  # only now, since Matplotlib is slow to import
 
         return report
-    return {"clusters": findings.clusters, "maps": findings.export}[kind]
+    return findings.clusters if kind == "clusters" else findings.export
 
 
 def _product(kind: str, output: dict[str, Any], folder: Path) -> Product:

@@ -11,7 +11,6 @@ from distglm.jobs.options import Options
 from distglm.jobs.records import Recorded
 from distglm.storage import files
 from distglm.storage.sites import site_at
-from distglm.storage.writing import check_target
 
 if TYPE_CHECKING:
     from distglm.jobs.description import Job
@@ -44,11 +43,12 @@ def claim(job: "Job", key: str, location: str) -> Recorded | None:
     """Refuse a place where this job may not put a store. Returns what a job has left there, if any."""
     options = job.output.options_for(location)
     with Options(key).blamed():
-        check_target(location, True, options)
+        site = site_at(location, options)
+        site.require_replaceable(overwrite=True)
         found = Recorded.at(location, options)
         if job.output.overwrite or (found and Owner.of(job, location).owns(found.record)):
             return found
-        if not site_at(location, options).is_vacant():
+        if not site.is_vacant():
             name = found and found.record.get("job", {}).get("name")
             whose = f"another job, {name!r}" if name else "no job"
             same = " If it is this job, whose file has moved, give the job a `name` too." if name else ""

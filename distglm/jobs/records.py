@@ -1,5 +1,7 @@
 """The stores that a job writes, each with a record of what made it."""
 
+import io
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,11 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import xarray as xr
+from zarr.buffer.cpu import Buffer
+from zarr.storage import MemoryStore
 
 from distglm.errors import DistGLMError
 from distglm.jobs.failures import is_transient
 from distglm.model import persistence
 from distglm.model.fitted import Fit
+from distglm.storage.chunks import CheckedArray
+from distglm.storage.folders import in_parallel
 from distglm.storage.reading import OpenStore
 from distglm.storage.writing import new_store, write_arrays, write_dataset
 
@@ -40,8 +46,8 @@ class Recorded:
         if self.store.manifest is None:
             return False
         groups = {path.rpartition("/")[0] for path in self.store.manifest.arrays}
-        found = undamaged(lambda: [a.count_absent() for g in groups for a in self.store.arrays(g).values()])
-        return found is not None and not any(found)
+        arrays = undamaged(lambda: [each for group in groups for each in self.store.arrays(group).values()])
+        return arrays is not None and not any(in_parallel(CheckedArray.count_absent, arrays))
 
     def test(self, number: int, lazy: bool = False) -> xr.Dataset:
         result = self.store.dataset("" if number == 1 else f"tests/{number}")
@@ -50,6 +56,26 @@ class Recorded:
 
     def fit(self) -> Fit:
         return persistence._read_fit(self.store, None)
+
+
+def packed(result: xr.Dataset) -> bytes:
+    """A result's store as one file, which takes an object store one request and not hundreds."""
+    objects: dict[str, Any] = {}
+    write_dataset(result, MemoryStore(objects))
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for key in list(objects):
+            archive.writestr(key, objects.pop(key).to_bytes())
+    return buffer.getvalue()
+
+
+def unpacked(content: bytes | None) -> xr.Dataset | None:
+    """None if it is absent or damaged."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(content or b"")) as archive:
+            objects: Any = {key: Buffer.from_bytes(archive.read(key)) for key in archive.namelist()}
+    except (zipfile.BadZipFile, EOFError, NotImplementedError, ValueError):
+        return None
+    return OpenStore.at(MemoryStore(objects)).dataset().compute(scheduler="threads")
 
 
 def undamaged(read: Callable[[], Any]) -> Any:

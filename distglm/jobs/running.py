@@ -18,7 +18,7 @@ from distglm.jobs.stages import Stages, obstacle_to_update
 from distglm.jobs.workspace import Workspace, scratch_space, sweep_scratch
 from distglm.storage.files import public_address, refusing
 from distglm.storage.pinning import reopening
-from distglm.storage.writing import tidy
+from distglm.storage.writing import check_target, tidy
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,11 @@ def run(path: str | os.PathLike, *, force: bool = False, check: bool = False) ->
     with job.configured():
         log.info("distglm %s, job %s", __version__, job.path)
         state, is_current = _assessed(job, force)
-        rehearsal = rehearse(job) if check or not is_current else None
+        rehearsal = None
+        if check or not is_current:
+            rehearsal = rehearse(job)
+            with Options("output.path").blamed():
+                check_target(job.output.path, True, job.output.options_for(job.output.path))
         if check:
             assert rehearsal is not None
             return _foreseen(state, rehearsal)

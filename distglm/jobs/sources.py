@@ -161,7 +161,7 @@ class _Regions(Step):
         sample = averaging.regions(first.assign({values.name: blank}), **self.options.values)
         whole = data[[name for name in sample.variables if dim in sample[name].dims and name != values.name]]
         means = sample[values.name].variable.isel({dim: np.zeros(data.sizes[dim], int)})
-        return xr.merge([sample.drop_dims(dim), whole], compat="override").assign({values.name: means})
+        return sample.drop_dims([dim]).merge(whole, compat="override").assign({values.name: means})
 
     def make(self, scratch: Path) -> xr.Dataset:
         data: Any = self._data.read()

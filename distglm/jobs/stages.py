@@ -49,7 +49,10 @@ def obstacle_to_update(job: Job, fit: Fit, model: Model) -> str | None:
 
 
 class Stages:
-    """Finished work is kept under a name made of all that it depends on, once the inputs are seen to be the same."""
+    """Finished work is kept under a name made of all that it depends on, once the inputs are seen to be the same.
+
+    Even fresh work is read back from there, so that what follows can't depend on whether the run was interrupted.
+    """
 
     def __init__(self, state: Assessment, rehearsal: Rehearsal, workspace: Workspace, scratch: Path) -> None:
         self.state, self.job, self.workspace, self.scratch = state, state.job, workspace, scratch
@@ -108,10 +111,8 @@ class Stages:
             log.info("Publishing %s", files.public_address(location))
 
         overwrite = claim(self.job, key, location) is not None or self.job.output.overwrite
-        options, record = (
-            self.job.output.options_for(location),
-            record | Owner.of(self.job, location).recorded,
-        )
+        options = self.job.output.options_for(location)
+        record = record | Owner.of(self.job, location).recorded
         return records.write(location, options, record, overwrite=overwrite, confirm=confirm, **contents)
 
     def _make_data(self) -> None:
@@ -141,9 +142,7 @@ class Stages:
             else:
                 fit = self._update(old, earlier.record["fit"], model)
         if fit is None:
-            fit = self._finished(
-                "the fit", self.history["id"], Recorded.fit, lambda: {"fit": self._fresh(model)}
-            )
+            fit = self._finished("the fit", self.history["id"], lambda: self._fresh(model))
         # The inputs are known to be the fit's, so it need not read them to find that out.
         specification, whole = fit.specification, bool(model.cluster or model.errors)
         problem = make_problem(
@@ -169,19 +168,19 @@ class Stages:
         return fit.moderate() if self.job.moderate else fit
 
     def _update(self, old: Fit, history: dict[str, Any], model: Model) -> Fit | None:
-        def update() -> dict[str, Any]:
+        def update() -> Fit:
             log.info("Updating the fit: %s", self.state.change.reason)
             fit = old.update(self.data)
             ours, fresh = fit.specification.design, model.design
             if (ours.names, ours.levels) != (fresh.names, fresh.levels):
                 raise DistGLMError("a new level changes the coding of its factor")
-            return {"fit": fit}
+            return fit
 
         rows = [*history["updated_from_rows"], self.state.change.old_rows]
         updated = {"id": digest(self.history["id"], history["id"]), "updated_from_rows": rows}
         if (why := obstacle_to_update(self.job, old, model)) is None:
             try:
-                fit = self._finished("the update", str(updated["id"]), Recorded.fit, update)
+                fit = self._finished("the update", str(updated["id"]), update)
                 self.action, self.history = "updated", updated
                 return fit
             except DistGLMError as error:
@@ -218,7 +217,16 @@ class Stages:
 
         if lazy:  # it is as large as the data, and is computed as it is written
             return compute()
-        return self._finished(what, key, lambda kept: kept.test(1), lambda: {"tests": [compute()]})
+        location, options = self.workspace / f"{key}.zip", self.workspace.storage_options
+        if (result := records.unpacked(files.read_bytes(location, options))) is not None:
+            log.info("Resuming after %s", what)
+            return result
+        content = records.packed(compute())
+        self.require_same_inputs()
+        files.write_bytes(location, content, options)
+        result = records.unpacked(content)
+        assert result is not None
+        return result
 
     def _shuffle(self, test: Test, materials: Materials, key: str) -> xr.Dataset:
         with self.workspace.reachable(self._unfinished(key), self.scratch) as checkpoint:
@@ -238,21 +246,14 @@ class Stages:
             / f"partial-{digest(key, stamps, settings.block_bytes(), settings.summary_bytes())}"
         )
 
-    def _finished(
-        self, what: str, key: str, read: Callable[[Recorded], Any], compute: Callable[[], dict]
-    ) -> Any:
-        """Even fresh work is read back, so that what follows can't depend on whether the run was interrupted."""
+    def _finished(self, what: str, key: str, compute: Callable[[], Fit]) -> Fit:
         location, options = self.workspace / f"{key}.zarr", self.workspace.storage_options
-        if (
-            (kept := Recorded.at(location, options))
-            and kept.is_whole
-            and (found := undamaged(lambda: read(kept))) is not None
-        ):
+        if (kept := Recorded.at(location, options)) and kept.is_whole and (fit := undamaged(kept.fit)):
             log.info("Resuming after %s", what)
-            return found
-        contents = compute()
+            return fit
+        fit = compute()
         files.remove_tree(location, options)
-        return read(records.write(location, options, {}, confirm=self.require_same_inputs, **contents))
+        return records.write(location, options, {}, fit=fit, confirm=self.require_same_inputs).fit()
 
     def _record(self) -> dict[str, Any]:
         job, state = self.job, self.state

@@ -80,9 +80,11 @@ def test_work_on_other_data_or_another_model_is_not_resumed(study):
 def test_damaged_checkpoints_are_redone(study):
     interrupted(study, "Writing")
     chunks = list(study.folder.glob(".results.zarr.checkpoints/*.zarr/**/c/0"))
+    (test,) = study.folder.glob(".results.zarr.checkpoints/*.zip")
+    test.write_bytes(test.read_bytes().replace(b"fdr", b"FDR"))
     for chunk in filter(Path.is_file, chunks):
         chunk.write_bytes(b"damaged")
-    assert chunks and study.run().action == "fitted"
+    assert chunks and study.run().action == "fitted" and study.results[0].attrs["correction"] == "fdr"
     assert_equal(study.results[0], dg.correct(dg.fit(FORMULA, study.store).test("age"), "fdr"))
 
 
