@@ -7,6 +7,7 @@ Those stand-ins are stacked and solved like any rows.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from distglm.kernels.orthogonal import Factored
 from distglm.kernels.rebasing import Link
 from distglm.kernels.solution import Roots, Solution
 from distglm.kernels.status import Status
-from distglm.kernels.triangular import dot, pack, unpack
+from distglm.kernels.triangular import dot, pack, row, unpack
 from distglm.kernels.varying import _rescaled
 
 _MATRIX_BYTES = 2**23  # of the patterns' matrices at a time
@@ -78,17 +79,17 @@ def _combine(solutions: Sequence[Solution], joint: Joint) -> Solution:
     count = np.zeros(len(combinations), np.int64)
     count[pattern], count[0] = sum(each["n"] for each in solutions), joint.n_rows
     flipped = [np.ascontiguousarray(part.triangle.swapaxes(1, 2)) for part in parts]
-    gram = pack(np.sum([each @ part.triangle for each, part in zip(flipped, parts, strict=True)], axis=0))
-    cross = np.sum(
-        [_times(each, pattern, part.rotated) for each, part in zip(flipped, parts, strict=True)], axis=0
+    gram = pack(reduce(np.add, (each @ part.triangle for each, part in zip(flipped, parts, strict=True))))
+    cross = reduce(
+        np.add, (_times(each, pattern, part.rotated) for each, part in zip(flipped, parts, strict=True))
     )
-    squares = np.sum([_squares(part.rotated) + part.rss for part in parts], axis=0)
+    squares = reduce(np.add, (_squares(part.rotated) + part.rss for part in parts))
     squares[np.any([each["status"] == Status.INFINITE for each in solutions], axis=0)] = np.inf
     moments = Moments(gram, count, pattern, shift, cross, squares, joint.level * units[:, 0])
     equations = least_squares.solve_equations(moments)
     # A difference of sums would lose a little at every update. True residuals don't.
-    rss = np.sum(
-        [p.rss + _squares(p.rotated - _times(p.triangle, pattern, equations.coef)) for p in parts], axis=0
+    rss = reduce(
+        np.add, (p.rss + _squares(p.rotated - _times(p.triangle, pattern, equations.coef)) for p in parts)
     )
     factored, which = None, equations.doubtful
     if which.size:
@@ -112,23 +113,36 @@ def _stand_in(solution: Solution, link: Link, shift: np.ndarray) -> Factored:
 
 def gram_factors(roots: Roots) -> np.ndarray:
     """(n_patterns, rank, rank): an R with R'R = Z'Z for each pattern."""
-    full = unpack(roots.table)
+    factors = np.zeros((len(roots.table), size := roots.null.shape[1], size))
+    _invert(roots.table, factors)
+    if not factors[0].any():  # no outcome with a result has all the rows, so this one only sets the scale
+        factors[0] = np.eye(size)
     # A root has a leading row of zeros for each lost direction. With those directions there, it has an inverse.
     order = np.argsort(roots.null_pattern, kind="stable")
-    owner = roots.null_pattern[order]
-    lost = owner, np.arange(owner.size) - np.searchsorted(owner, owner)
-    unsolved = ~full.diagonal(axis1=1, axis2=2).all(axis=1)  # no outcome with a result has these rows
-    unsolved[owner] = False
-    deficient = np.unique(owner)
-    spread = np.square(full[deficient]).sum(axis=1)
-    full[lost], full[unsolved] = roots.null[order], np.eye(full.shape[1])
-    factors = np.linalg.inv(full.swapaxes(1, 2))
-    unsolved[0] = False  # it only sets the scale for the others
-    factors[lost], factors[unsolved] = 0.0, 0.0
+    deficient, first, owner = np.unique(roots.null_pattern[order], return_index=True, return_inverse=True)
+    full, lost = unpack(roots.table[deficient]), (owner, np.arange(owner.size) - first[owner])
+    spread = np.square(full).sum(axis=1)
+    full[lost] = roots.null[order]
+    inverse = np.linalg.inv(full.swapaxes(1, 2))
+    inverse[lost] = 0.0
     # A column of zeros must stay one, since other rows may give it small units. Only then are both tiny.
-    pattern, column = np.nonzero(spread * np.square(factors[deficient]).sum(axis=1) < 1e-45)
-    factors[deficient[pattern], :, column] = 0.0
+    factors[deficient] = inverse * (spread * np.square(inverse).sum(axis=1) > 1e-45)[:, None]
     return factors
+
+
+@jit
+def _invert(table: np.ndarray, out: np.ndarray) -> None:
+    """The transposed inverse of each root that has one."""
+    size = out.shape[1]
+    for j in range(len(table)):
+        for i in range(size):
+            entries = row(table[j], i)
+            if entries[i] == 0:
+                out[j] = 0.0
+                break
+            for k in range(i):
+                out[j, k, i] = -dot(entries[k:i], out[j, k, k:]) / entries[i]
+            out[j, i, i] = 1 / entries[i]
 
 
 def about_the_mean(solution: Solution, level: float) -> Solution:

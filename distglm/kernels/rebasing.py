@@ -9,6 +9,7 @@ import scipy.linalg
 from distglm.kernels.basis import Basis, Centring, merge_factors
 
 _EPSILON = float(np.finfo(float).eps)
+_MOST_NOISE = 1e-8  # beyond this, real residuals would be taken for rounding errors
 _NEGLIGIBLE = 1e-12  # of a centred column's length
 
 
@@ -42,6 +43,14 @@ class Frame:
             mix[:, 0] = np.eye(len(mix))[0]
         return self.loadings @ mix
 
+    def without_vanishing(self, recoding: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        """With zeros for the columns that cancel in these rows, lest their rounding errors pass for data."""
+        own, joint = (
+            np.linalg.norm(factor @ self.columns(each, Centring(*np.zeros((2, each.shape[1])))), axis=0)
+            for each in (np.eye(len(recoding)), recoding)
+        )
+        return recoding * (joint > _NEGLIGIBLE * (own @ np.abs(recoding)))
+
 
 @dataclass(frozen=True)
 class Link:
@@ -68,24 +77,27 @@ def _dropped(basis: Basis) -> np.ndarray:
     return np.setdiff1d(np.arange(basis.null.shape[1]), basis.kept)
 
 
-def principal_frame(centring: Centring, factor: np.ndarray, apart: np.ndarray) -> tuple[Frame, np.ndarray]:
-    """A Frame for B = [1, X - means], and the W for which Z = B @ W.
+def principal_frame(
+    centring: Centring, factor: np.ndarray, apart: np.ndarray
+) -> tuple[Frame, np.ndarray, float]:
+    """A Frame for B = [1, X - means], the W for which Z = B @ W, and the relative rounding error of that Z.
 
     A few rows are often nearly collinear by chance. Principal directions, unlike a triangular transform,
     then still give B back to rounding error, and need no decision on the rank. The columns marked `apart`
     are 0 in the triangular `factor` of B, and end Z as they are.
     """
     lengths = np.linalg.norm(factor[:, 1:], axis=0)
-    lengths[lengths == 0] = 1.0
+    empty = np.r_[False, lengths == 0]
+    lengths[empty[1:]] = 1.0
     _, sizes, directions = np.linalg.svd(factor[1:, 1:] / lengths)
     directions, sizes = directions[sizes > _NEGLIGIBLE], sizes[sizes > _NEGLIGIBLE]
     first = factor[0] * np.sign(factor[0, 0])
     loadings = np.vstack([first, np.pad(sizes[:, None] * directions * lengths, ((0, 0), (1, 0)))])
     transform = scipy.linalg.block_diag(1 / first[0], (directions / lengths).T / sizes)
     transform[0, 1:] = -(first[1:] @ transform[1:, 1:]) / first[0]
-    loadings[:, apart], transform[apart], own = 0.0, 0.0, np.eye(apart.size)[apart]
+    loadings[:, empty], transform[empty], own = 0.0, 0.0, np.eye(apart.size)[apart]
     frame = Frame(centring, np.vstack([loadings, own]), 1 / first[0], 8 * _EPSILON)
-    return frame, np.hstack([transform, own.T])
+    return frame, np.hstack([transform, own.T]), min(_EPSILON / sizes.min(initial=1.0), _MOST_NOISE)
 
 
 def joint_basis(
@@ -99,6 +111,9 @@ def joint_basis(
     Each of `factors` has the Gram matrix of its fit's Z. `constant` is as in a Centring.
     """
     size = constant.size
+    recodings = [
+        frame.without_vanishing(*pair) for frame, *pair in zip(frames, recodings, factors, strict=True)
+    ]
     centring = Centring(constant, np.zeros(size))
     # The first round finds the means, and the second any digits that they lost.
     for _ in range(3 if centring.active else 1):

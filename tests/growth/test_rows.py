@@ -1,6 +1,8 @@
 """No row is counted twice, only new rows are fetched, and analyses see all the rows or none."""
 
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -181,6 +183,11 @@ def test_a_saved_fit_holds_no_id_and_no_observation(tmp_path):
             assert not np.isin(node[...], np.r_[ds.y.values.ravel(), ds.age.values]).any()
 
 
+def test_ids_hash_as_in_fits_that_were_saved_earlier():
+    fit = dg.fit("y ~ 1", xr.Dataset({"y": ("subject", [1.0, 2.0])}, {"subject": ["foo", "bar"]}))
+    assert fit.specification.roster.subjects.tolist() == [1374399572096150070, 3600424527151052760]
+
+
 def test_analyses_read_all_the_rows_or_none(tmp_path):
     ds = subjects(missing=0.05)
     old, new = cut(ds, 40)
@@ -226,3 +233,23 @@ def test_the_command_updates_a_result_in_place(tmp_path, capsys):
     assert main([*command, out, "--overwrite"]) == 0
     assert "Rows:      60" in capsys.readouterr().out
     assert_close(dg.open(out).p_adj, dg.correct(dg.fit(FORMULA, ds).test("age"), "fdr").p_adj)
+
+
+def test_a_store_that_ingest_has_appended_to(tmp_path):
+    ds, path = subjects(40, (3,)), tmp_path / "data.zarr"
+    ds.site[35:] = "D"
+    table = pd.DataFrame(ds.y.values, columns=["a", "b", "c"]).assign(id=ds.subject, age=ds.age, site=ds.site)
+    table[:30].to_csv(tmp_path / "old.csv", index=False)
+    table[30:].to_csv(tmp_path / "new.csv", index=False)
+    dg.ingest(tmp_path / "old.csv", path, id="id", outcomes=["a", "b", "c"])
+    fit = dg.fit(FORMULA, path)
+    dg.ingest(tmp_path / "new.csv", path, id="id", outcomes=["a", "b", "c"], append=True)
+    assert fit.origin.snapshot is not None
+    assert_equal_fits(fit.update(path), dg.fit(FORMULA, path))
+
+
+def test_the_manual_runs(tmp_path, monkeypatch):
+    page, names = (Path(__file__).parents[2] / "docs/growing.md").read_text(), {}
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert names["fit"].n.max() == names["merged"].n.max() == 90

@@ -137,6 +137,16 @@ def test_columns_that_were_constant_or_collinear():
         assert_equal_fits(grown(formula, cut(ds, 20, 40, 41)), dg.fit(formula, ds))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_small_batches_with_empty_cells_and_chance_collinearity(seed):
+    ds = with_site(subjects(50, (25,), seed, missing=0.3), "D", 47)
+    ds.site[:3], ds.sex[:2], ds.age[36:40] = ["A", "B", "C"], ["F", "M"], ds.age[35] + 1e-4 * ds.w[36:40]
+    formula = "y ~ sex * site * age"
+    ours, fresh = grown(formula, cut(ds, 7, 14, 15, 33, 46)), dg.fit(formula, ds)
+    assert ours.rank == fresh.rank and ours.df.equals(fresh.df)
+    assert_allclose(ours.sigma, fresh.sigma, 1e-9)
+
+
 def test_hard_scales_and_rows_far_from_the_old():
     ds = subjects(100)
     year = 1990 + np.arange(100) * 0.3

@@ -77,11 +77,11 @@ def fit_batch(design: Design, data: ModelData, mask: np.ndarray) -> tuple[Summar
         centring, factor = _factored(design, table)
         if factor[0, 0] == 0:
             return None
-        frame, transform = principal_frame(centring, factor, layers > 0)
+        frame, transform, noise = principal_frame(centring, factor, layers > 0)
         size, build = transform.shape[1], _Rotated(_WithOnes(design.build), centring, transform)
         constant = np.eye(1, size)[0]
         unchanged = np.arange(size), np.diag(np.where(constant, frame.level, 1.0)), np.empty((0, size))
-        basis = Basis(Centring(constant, np.zeros(size)), *unchanged, frame.noise)
+        basis = Basis(Centring(constant, np.zeros(size)), *unchanged, noise)
         if not design.formula.has_layers:
             problem = Problem(data.outcome, mask, design_rows(table, build, constant, basis))
         else:

@@ -23,10 +23,10 @@ def aligned(variables: Variables, grid: Grid) -> Variables:
             continue
         if own.is_unique and given.is_unique and own.isin(given).all():
             dataset = dataset.isel({name: given.get_indexer(own)})
-    for name, each in dataset.data_vars.items():
+    for key, each in dataset.data_vars.items():
         present = [dim for dim in each.dims if dim in grid.dims]
         if present != (wanted := [dim for dim in grid.dims if dim in present]):
-            dataset = dataset.assign({name: each.variable.transpose(..., *wanted)})
+            dataset = dataset.assign({key: each.variable.transpose(..., *wanted)})
     return variables if dataset is variables.dataset else Variables(dataset)
 
 

@@ -12,9 +12,8 @@ from distglm.engine.design_rows import Columns, Table
 from distglm.engine.row_ranges import table_rows
 from distglm.model.data import ModelData
 from distglm.model.design import is_missing
-from distglm.model.variables import numbers_or_text
 
-_MOST_SUMMED_ROWS = 2**20
+_MOST_SUMMED_ROWS, _MOST_LABELS = 2**20, 2**17
 _BLOCK_ROWS, _BLOCKS, _FEWEST_DISTINCT = 8, 8, 6
 _NO_HASHES = np.empty(0, np.uint64)
 
@@ -29,11 +28,7 @@ class Ids:
 
     @classmethod
     def read(cls, data: ModelData, names: Sequence[str]) -> "Ids":
-        variables = [data.variables[name] for name in names]
-        columns = [
-            np.asarray((each if each.dtype.kind in "mM" else numbers_or_text(name, each)).values)
-            for name, each in zip(names, variables, strict=True)
-        ]
+        columns = [np.asarray(data.variables[name].values) for name in names]
         hashes = [_hashed_text(column) for column in columns]
         keys = hashes[0]
         for visit in hashes[1:]:
@@ -114,7 +109,8 @@ def id_names(data: ModelData) -> tuple[str, ...]:
     variables = data.variables
     if names := variables.row_keys(data.dim):
         return names
-    labels = variables.dataset.indexes.get(data.dim)
+    # Hashing the labels of a very long table would take longer than fitting it.
+    labels = variables.dataset.indexes.get(data.dim) if data.table.n_obs <= _MOST_LABELS else None
     return (data.dim,) if labels is not None and labels.inferred_type == "string" and labels.is_unique else ()
 
 
