@@ -43,23 +43,35 @@ class Prior:
         return cls(variance, 2 * half, float(df.sum()), bool(allowance))
 
     def posterior(self, solution: Solution) -> Solution:
-        """Outcomes with no residual of their own borrow the prior's, and so become testable."""
-        df, status, roots = solution["df"], solution["status"], solution.roots["cov"]
-        borrows = (status == Status.NO_RESIDUAL_DF) | (status == Status.EXACT_FIT)
+        """Outcomes with no residual of their own borrow the prior's, and so become testable.
+
+        Under a covariance model they can't, since their coefficients are only those of least squares.
+        """
+        df, status, roots = variance_df(solution), solution["status"], solution.roots["cov"]
+        plain = "variance_df" not in solution.values
+        borrows = plain & ((status == Status.NO_RESIDUAL_DF) | (status == Status.EXACT_FIT))
+        squares = solution["rss"] if plain else solution["variance"] * df
         usable = borrows | testable(status)
         lost = np.isin(roots.pattern, roots.null_pattern)
-        variance = solution["rss"] / (df + self.df) + self.variance / (1 + df / self.df)
+        variance = squares / (df + self.df) + self.variance / (1 + df / self.df)
         variance = np.where(usable, variance, solution["variance"])
         total = np.minimum(df + self.df, self.pooled_df)
         if self.uncertain:
             total = np.maximum(1 / (1 / (df + self.df) + 1 / self.pooled_df), df)
+        total = np.where(usable, total, df)
         return solution.with_values(
+            **({} if plain else {"variance_df": total}),
             variance=variance,
             sigma=np.sqrt(variance),
             sigma_residual=solution["sigma"],
-            df=np.where(usable, total, df),
+            df=total,
             status=np.where(borrows, np.where(lost, Status.NOT_ESTIMABLE, Status.OK), status).astype(np.int8),
         )
+
+
+def variance_df(solution: Solution) -> np.ndarray:
+    """Fewer than n - rank where correlated errors were not whitened."""
+    return solution.values.get("variance_df", solution["df"])
 
 
 def _inverse_trigamma(value: float) -> float:

@@ -41,6 +41,11 @@ class ErrorModel(ABC):
     pooled = False  # whether all outcomes share parameters, which takes a pass for each iteration
 
     @property
+    def shares_shape(self) -> bool:
+        """Whether the outcomes' covariances differ only by a factor."""
+        return self.pooled
+
+    @property
     def effort(self) -> float:
         """The work per byte, relative to least squares; it sizes the tasks."""
         return 8

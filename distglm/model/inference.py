@@ -51,10 +51,10 @@ def test(fit: "Fit", hypothesis: Hypothesis, alternative: str, level: float) -> 
     }
     if not hypothesis.joint:
         attrs["level"] = level
-    if "prior" in fit.extras:
-        attrs["methods"] = fit.extras["prior"].attrs["methods"]
-    if specification.errors is not None:
-        attrs["methods"] = specification.errors.methods(fit)
+    methods = [] if specification.errors is None else [specification.errors.methods(fit)]
+    methods += [fit.extras["prior"].attrs["methods"]] if "prior" in fit.extras else []
+    if methods:
+        attrs["methods"] = " ".join(methods)
     return specification.grid.dataset(test_arrays(fit, hypothesis, alternative, level), attrs=attrs)
 
 
@@ -64,6 +64,11 @@ def test_arrays(
     contrast = Contrast.of(fit.specification.basis, hypothesis.weights, hypothesis.target)
     statistic = f_test if hypothesis.joint else partial(t_test, alternative=alternative, level=level)
     return fit.gather("testing", _test, statistic, contrast, null_of(fit, contrast))
+
+
+def joint_arrays(fit: "Fit", contrast: Contrast) -> dict[str, np.ndarray]:
+    """The F test of a contrast that is already in the basis."""
+    return fit.gather("testing", _test, f_test, contrast, null_of(fit, contrast))
 
 
 def null_of(fit: "Fit", contrast: Contrast) -> Callable[[Solution], Null]:

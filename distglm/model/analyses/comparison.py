@@ -12,6 +12,7 @@ from distglm.kernels.inflation import inflation
 from distglm.kernels.sequential import Steps, estimable_combinations
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
+from distglm.model import inference
 from distglm.model.analyses.anova import columns_of
 from distglm.model.analyses.nesting import constraints
 from distglm.model.analyses.results import WALD, attributes, f_tests, is_weighted, status_of, wald_test
@@ -84,12 +85,14 @@ def compare(fit: "Fit", other: "Fit") -> xr.Dataset:
     Returns
     -------
     ``ss stat df_num df p mlog10p z eta2_partial status``, where `ss` is the fall in the residual sum of squares.
+    Robust and sandwich fits and those with an error model get the larger fit's Wald test, without `ss`.
     """
     if not isinstance(other, type(fit)):
         raise DistGLMError(f"compare needs another Fit, not a {type(other).__name__}.")
     for each in (fit, other):
-        each.require("Comparing models", "weights", "absorbed", "varying")
+        each.require("Comparing models", "weights", "absorbed", "varying", "moderated", *WALD)
     small, large = sorted((fit, other), key=lambda each: each.rank)
+    _check_same_estimator(small, large)
     _check_same_rows(small, large)
     reduced, full = (each.gather("comparing models", _totals) for each in (small, large))
     both = np.isfinite(reduced["rss"]) & np.isfinite(full["rss"])
@@ -99,25 +102,41 @@ def compare(fit: "Fit", other: "Fit") -> xr.Dataset:
         raise DistGLMError(
             f"{small.formula!r} and {large.formula!r} are the same model, so there is nothing to test."
         )
-    arrays = large.gather("comparing models", _nested_test, Steps(contrast, np.zeros(len(contrast), int), 1))
-    # The larger fit implies the smaller one's residuals, which checks both the outcome and the predictors.
     margin = max(1e-7, 100 * contrast.tolerance) * np.fmax(reduced["tss"], full["tss"])
-    differs = (
-        np.abs(
-            full["rss"] + np.where(arrays["status"] == Status.NOT_ESTIMABLE, 0, arrays["ss"]) - reduced["rss"]
-        )
-        > margin
-    )
-    if small.specification.basis.centring.active and large.specification.basis.centring.active:
+    centred = [each.specification.basis.centring.active for each in (small, large)]
+    if wald := bool(large.features & WALD):
+        arrays = inference.joint_arrays(large, contrast)
+        differs = (np.abs(full["tss"] - reduced["tss"]) > margin) & (centred[0] == centred[1])
+    else:
+        steps = Steps(contrast, np.zeros(len(contrast), int), 1)
+        arrays = large.gather("comparing models", _nested_test, steps)
+        # The larger fit implies the smaller one's residuals, which checks both the outcome and the predictors.
+        implied = full["rss"] + np.where(arrays["status"] == Status.NOT_ESTIMABLE, 0, arrays["ss"])
+        differs = np.abs(implied - reduced["rss"]) > margin
+    if all(centred):
         spread = np.sqrt(margin / np.maximum(full["n"], 1))
         differs |= np.abs(reduced["mean"] - full["mean"]) > spread + 1e-9 * np.abs(full["mean"])
     _require_same(~differs[both], "different values of the outcome, the predictors or the weights")
     unmatched = testable(arrays["status"]) & ~both
     for name, values in arrays.items():
         values[unmatched] = reduced["status"][unmatched] if name == "status" else np.nan
-    methods = f"The model {large.formula} was compared with {small.formula} by the F test of nested models."
+    test = "a Wald F test in the larger model" if wald else "the F test of nested models"
+    methods = f"The model {large.formula} was compared with {small.formula} by {test}."
     attrs = attributes(large, "nested F", f"{large.formula} against {small.formula}", methods)
     return large.specification.grid.dataset(arrays, attrs=attrs | {"reduced_formula": small.formula})
+
+
+def _check_same_estimator(small: "Fit", large: "Fit") -> None:
+    def estimator(fit: "Fit") -> tuple:
+        own = fit.specification
+        errors = own.errors and (type(own.errors), own.errors.to_json())
+        return own.robust, own.vcov, own.cluster, errors, "moderated" in fit.features
+
+    if estimator(small) != estimator(large):
+        raise DistGLMError(
+            "To be compared, models may differ only in their fixed terms. These differ in robust=, vcov=, "
+            "cluster=, errors=, their random effects or their moderation."
+        )
 
 
 def _check_same_rows(small: "Fit", large: "Fit") -> None:

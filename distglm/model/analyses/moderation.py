@@ -8,7 +8,7 @@ import xarray as xr
 from distglm.engine.scratch import Scratch
 from distglm.engine.summaries import Keeper, Part, Summaries
 from distglm.errors import DistGLMError
-from distglm.kernels.shrinkage import Prior
+from distglm.kernels.shrinkage import Prior, variance_df
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import testable
 
@@ -28,7 +28,12 @@ def moderate(fit: "Fit") -> "Fit":
     ----------
     Smyth (2004), Statistical Applications in Genetics and Molecular Biology 3, article 3.
     """
-    fit.require("Moderation", "weights", "varying", "absorbed")
+    fit.require("Moderation", "weights", "varying", "absorbed", "covariance")
+    if (errors := fit.specification.errors) and not errors.shares_shape:
+        raise DistGLMError(
+            "Moderation needs one covariance shape for all outcomes, as from dg.Covariance, dg.ReML or a pooled "
+            f"dg.AR. It is not available for {errors.description}."
+        )
     own = fit.gather("estimating the prior", _variances)
     used = own["variance"] > 0
     if (count := int(used.sum())) < 2:
@@ -54,7 +59,7 @@ def moderate(fit: "Fit") -> "Fit":
 def _variances(solution: Solution) -> dict[str, np.ndarray]:
     return {
         "variance": np.where(testable(solution["status"]), solution["variance"], np.nan),
-        "df": solution["df"],
+        "df": variance_df(solution),
     }
 
 

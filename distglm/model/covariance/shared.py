@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 class SharedShape(ErrorModel):
     whiten: bool
 
+    @property
+    def shares_shape(self) -> bool:
+        return True
+
     def null(self, fit: "Fit", contrast: Contrast) -> Callable[[Solution], Null]:
         return partial(covariance_null, contrast=contrast)
 
