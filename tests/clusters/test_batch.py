@@ -100,6 +100,14 @@ def test_restarts_are_limited(queue):
         client.submit(abs, -1).result()
 
 
+def test_a_successor_is_submitted_before_the_walltime_ends(queue, monkeypatch):
+    monkeypatch.setattr("distglm.jobs.clusters.batch._SUCCESSION", 1e-4)
+    with connect(install(queue, "pbs", restarts=1)):
+        until(lambda: len(ids(queue, "job")) == 2)
+        assert not ids(queue, "cancelled")
+    assert ids(queue, "cancelled") == ids(queue, "job")
+
+
 def test_a_refused_or_impossible_submission_is_reported(queue):
     settings = install(queue, "pbs")
     (queue / "qsub").write_text("#!/bin/sh\necho Unknown queue >&2; exit 1")

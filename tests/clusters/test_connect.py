@@ -11,9 +11,10 @@ from distributed import LocalCluster, Security
 
 import distglm as dg
 from distglm import DistGLMError, settings
+from distglm.cli import main
 from distglm.engine.graph import active_client, worker_threads
 from distglm.jobs.clusters import ClusterError, ClusterSettings, connect, supervision
-from tests.clusters.helpers import assert_right, simulated
+from tests.clusters.helpers import assert_right, simulated, write_cohort
 
 
 @pytest.fixture(autouse=True)
@@ -100,6 +101,15 @@ def test_a_daskjob_finds_its_scheduler_in_the_environment():
         connect(pods) as client,
     ):
         assert client.scheduler.address == cluster.scheduler_address
+
+
+def test_commands_reach_a_scheduler():
+    write_cohort("cohort.zarr")
+    with running() as cluster:
+        fit = ["fit", "cohort.zarr", "y ~ age", "--test", "age", "--out", "age.zarr"]
+        assert main([*fit, "--scheduler", cluster.scheduler_address]) == 0
+        assert cluster.scheduler.n_tasks
+    assert_right(dg.load("age.zarr").effect)
 
 
 def test_waiting_for_a_scheduler_or_a_worker_ends(tmp_path):

@@ -116,15 +116,16 @@ def run(timeout, mount=None):
 
 
 def test_a_job_creates_uses_and_deletes_its_cluster(api):
-    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    loopback = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "scheduler_sync_interval": "1h"}
     with LocalCluster(n_workers=1, processes=False, protocol="tcp", **loopback) as pods:
+        pods.scheduler.task_metadata.clear()  # or the KubeCluster would adopt this cluster's name
         api.scheduler_port = pods.scheduler.port
         done = run(timeout=60)
     assert done.returncode == 0, done.stderr
     assert_right(dg.load("results.zarr").effect)
     [created] = api.created
     validate(created)
-    assert not api.exists
+    assert not api.exists, done.stderr
     documents = yaml.safe_load_all((ROOT / "deploy/kubernetes/cronjob.yaml").read_text())
     [rules] = [each["rules"] for each in documents if each["kind"] == "Role"]
     assert api.used <= {

@@ -39,6 +39,8 @@ _LISTINGS = {
 _COMMAND_SECONDS = 120
 _LISTING_SECONDS = (2, 60)  # the first and the longest pause between two looks at the queue
 _FALSE_STARTS = 3
+# Shares of the walltime. A successor is submitted first, so that the retiring worker can hand it its results.
+_SUCCESSION, _RETIREMENT = 0.7, 0.9
 # Cancels the last ids that it was sent once its input closes, which happens even if the driver is killed.
 _SWEEPER = """trap '' INT TERM HUP; folder=$1; shift
 while read -r line; do ids=$line; done
@@ -50,7 +52,7 @@ rm -rf -- "$folder"
 @dataclass
 class _Submitted:
     job: Any
-    joined: bool = False
+    joined: float = 0  # when its worker first connected
 
 
 class BatchQueue:
@@ -114,12 +116,11 @@ class BatchQueue:
         self._logs.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def _job(self, name: str) -> Any:
-        settings, lifetime = self._settings, seconds(self._settings.walltime)
+        settings = self._settings
         cert, key, setup = (str(self._private / file) for file in ("cert.pem", "key.pem", "setup.sh"))
         arguments = ["--protocol", "tls", "--tls-ca-file", cert, "--tls-cert", cert, "--tls-key", key]
         arguments += ["--no-dashboard", "--dashboard-address", LOOPBACK]
-        # Leaving one by one, ahead of the walltime, workers hand their results to those who remain.
-        arguments += ["--lifetime", f"{0.85 * lifetime:.0f}s", "--lifetime-stagger", f"{0.1 * lifetime:.0f}s"]
+        arguments += ["--lifetime", f"{_RETIREMENT * seconds(settings.walltime):.0f}s"]
         return _JOBS[settings.kind](
             self._cluster.scheduler_address,
             name=name,
@@ -139,9 +140,17 @@ class BatchQueue:
             **_dialect(settings),
         )
 
+    def _is_short(self) -> bool:
+        """Whether too few jobs have time left."""
+        old = time.monotonic() - _SUCCESSION * seconds(self._settings.walltime)
+        fresh = [entry for entry in self._jobs.values() if not entry.joined or entry.joined > old]
+        return len(fresh) < self._settings.n_workers
+
+    def _may_submit(self) -> bool:
+        return self._submissions < self._settings.n_workers * (1 + self._settings.restarts)
+
     def _fill(self) -> None:
-        wanted = self._settings.n_workers
-        while len(self._jobs) < wanted and self._submissions < wanted * (1 + self._settings.restarts):
+        while self._is_short() and self._may_submit():
             name = f"worker-{self._submissions}"
             job = self._job(name)
             try:
@@ -163,9 +172,10 @@ class BatchQueue:
     def maintain(self, connected: set[str]) -> None:
         """Replace the jobs that have ended, given the names of the workers now connected."""
         for name in connected & self._jobs.keys():
-            self._jobs[name].joined, self._false_starts = True, 0
+            if not self._jobs[name].joined:
+                self._jobs[name].joined, self._false_starts = time.monotonic(), 0
         absent = self._jobs.keys() - connected
-        if not absent and len(self._jobs) == self._settings.n_workers:
+        if not absent and not self._is_short():
             self._pause = _LISTING_SECONDS[0]
             self._next_listing = 0
         elif time.monotonic() >= self._next_listing:
@@ -176,9 +186,7 @@ class BatchQueue:
                     f"{self._false_starts} jobs in a row ended without a worker. {self._trouble}"
                 )
             self._fill()
-            if not self._jobs and self._submissions >= self._settings.n_workers * (
-                1 + self._settings.restarts
-            ):
+            if not self._jobs and not self._may_submit():
                 raise ClusterError(
                     f"All workers were lost, and their {self._settings.restarts} `restarts` are used up. "
                     f"If they ran out of time, raise `walltime`. {self._trouble}"

@@ -1,9 +1,10 @@
 """A cluster of pods, made by the Dask operator."""
 
 import asyncio
+import logging
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from distglm.errors import DistGLMError
 from distglm.jobs.clusters.connection import LOOPBACK
 from distglm.jobs.clusters.description import ClusterError, ClusterSettings
 from distglm.settings import scratch_folder
+
+log = logging.getLogger(__name__)
 
 # The operator must reach the scheduler's HTTP port, so by default that serves nothing but a health check.
 _HEALTH_ONLY = {"name": "DASK_DISTRIBUTED__SCHEDULER__HTTP__ROUTES", "value": '["distributed.http.health"]'}
@@ -89,6 +92,8 @@ def kube_cluster(settings: ClusterSettings) -> Iterator[KubeCluster]:
         yield cluster
     finally:
         for started in made:
-            with suppress(Exception):  # the operator's idle timeout is the second line of defence
+            try:
                 started.sync(started._close, timeout=_DELETE_SECONDS, callback_timeout=2 * _DELETE_SECONDS)
+            except Exception as error:  # the operator deletes it once it is idle
+                log.warning("Can't delete the DaskCluster %s: %r", name, error)
             started.shutdown_on_close = False  # or it is tried again at exit

@@ -116,12 +116,16 @@ class Supervisor:
             self._vet(sorted(workers.keys() - self._vetted))
             if self._queue:
                 self._queue.maintain({worker["name"] for worker in workers.values()})
-        if self._vetted & workers.keys():
+        states = {workers[address]["status"] for address in self._vetted & workers.keys()}
+        if states - {"paused"}:
             self._last_worker = time.monotonic()
             return True
         if time.monotonic() - self._last_worker > self._settings.patience:
             what = "All workers were lost, and none came back" if self._vetted else "No worker started"
             advice = self._queue.advice() if self._queue else "Check the workers' logs."
+            if states:
+                what = "All workers paused for lack of memory, and none resumed"
+                advice = "Give each more `memory` or fewer `threads`, or lower distglm.block-size."
             raise ClusterError(
                 f"{what} within the cluster's timeout of {self._settings.patience:g} s. {advice}"
             )
