@@ -2,7 +2,8 @@
 
 Sources are read once, into pieces in a scratch folder. Each task of the second pass then gathers one tile
 from the pieces and writes its chunks, so memory depends on the size of neither the cohort nor the image. A
-tile is one shard high, which is a few thousand rows at most for images, so the reads grow only as the data do.
+tile is one shard high and visits only the pieces with its rows. Shards stop growing at about 15,000 images, so
+from there the reads grow only as the data do.
 """
 
 import itertools

@@ -20,7 +20,7 @@ from distglm.storage.writing import CODECS
 _PANEL_BYTES = 8 * 2**20  # all the rows of one column of shards
 _NARROWEST = 200
 _WIDEST = 16384
-SHARD_BYTES = 2 * 2**20  # at least, and at most about twice that
+SHARD_BYTES = 5 * 2**20  # up to three times that. A fit is fastest with one shard to a panel
 _SHORT_ARRAY_BYTES = 2**16
 _SMALLEST_CHUNK_BYTES = 2**11
 _MOST_GROWTH = 4
@@ -44,7 +44,7 @@ def heights(n_rows: int, row_bytes: int, shard_bytes: int = SHARD_BYTES) -> tupl
     choices = [
         (n_rows // count // chunk * chunk, chunk)
         for chunk in range(tallest, 3 * tallest // 4, -1)[:64]
-        for count in range(most, max(most // 2, 1) - 1, -1)[:8]
+        for count in range(most, (most - 1) // 2, -1)[:8]
     ]
     return min(choices, key=lambda choice: n_rows % choice[0])
 

@@ -49,7 +49,7 @@ def test_shards_waste_little_at_any_size():
         shard, chunk = growable.heights(n_rows, 4 * width)
         assert shard % chunk == 0 and chunk <= n_rows / 100
         assert n_rows % shard <= n_rows / 100
-        assert 2**20 <= 4 * width * shard <= 2**23
+        assert 2**20 <= 4 * width * shard <= 2**24
 
 
 @pytest.mark.parametrize("n_rows", [200, 4001, 50_000, 150_000])
