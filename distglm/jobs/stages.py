@@ -57,6 +57,7 @@ class Stages:
     def __init__(self, state: Assessment, rehearsal: Rehearsal, workspace: Workspace, scratch: Path) -> None:
         self.state, self.job, self.workspace, self.scratch = state, state.job, workspace, scratch
         self.data, self.model = rehearsal.data, rehearsal.model
+        self._checked_with_block = settings.block_bytes()
         self.action: Any = "reused" if state.has_model and state.change.kind == "unchanged" else "fitted"
         self.reason, self._recomputed = state.reason, False
         tables = [self.job.recorded["model"] or {}, *self.job.recorded["tests"]]
@@ -72,6 +73,8 @@ class Stages:
 
     def run(self) -> None:
         state, results = self.state, dict[int, xr.Dataset]()
+        if self.model is not None and settings.block_bytes() != self._checked_with_block:
+            self.model = model_of(self.job, self.data)  # small workers have lowered it
         self._make_data()
         fit = None if self.model is None else self._fit(self.model)
         if fit is not None and log.isEnabledFor(logging.INFO):
