@@ -97,7 +97,7 @@ class OpenStore:
         dataset = xr.decode_cf(xr.Dataset(variables, attrs=attrs), decode_timedelta=None)
         for name, variable in dataset.variables.items():
             if name not in dataset.xindexes:
-                chunks = dict(zip(variable.dims, arrays[str(name)].array.chunks, strict=False))
+                chunks = dict(zip(variable.dims, arrays[str(name)].block_shape, strict=False))
                 variable.data = variable.chunk(chunks, name=f"read-{name}-{uuid.uuid4().hex}").data
         dataset.encoding["source"] = None if group else self.address
         return dataset
