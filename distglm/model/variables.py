@@ -99,7 +99,8 @@ def _in_chunks(variable: xr.Variable) -> xr.Variable:
     if not (source := Source.of(variable.data)).streams:
         return variable
     step = max(_CONTIGUOUS_BYTES * len(variable) // max(variable.nbytes, 1), 1)
-    return variable.copy(deep=False, data=sliced(source.data, (step, *variable.shape[1:])))
+    blocks: Any = sliced(source.data, (step, *variable.shape[1:]))
+    return variable.copy(deep=False, data=blocks)
 
 
 def _from_pandas(array: Any) -> tuple[np.ndarray, dict[str, Any]]:
