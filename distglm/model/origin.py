@@ -147,7 +147,8 @@ def snapshot_of(data: ModelData) -> dict[str, Any] | None:
 
 def _signature(solution: Solution, same_estimator: bool) -> dict[str, np.ndarray]:
     """Sums that change with any value of the outcome or the design."""
-    spread = np.sqrt(np.abs(solution["tss"]))
+    failed = np.isnan(solution["rss"])
+    spread = np.sqrt(np.abs(np.where(failed, np.nan, solution["tss"])))
     own = solution.roots["cov"] if same_estimator else solution.gram_roots
     sums = {
         "rss": solution["rss"],
@@ -156,6 +157,5 @@ def _signature(solution: Solution, same_estimator: bool) -> dict[str, np.ndarray
         "below": np.abs(solution["mean"] - spread) + spread,
         "design": np.square(own.table).sum(axis=1)[own.pattern],
     }
-    failed = np.isnan(solution["rss"])
     sums = {name: np.where(failed, np.nan, values) for name, values in sums.items()}
     return {**sums, "fitted": np.ones(len(solution), bool), "n": solution["n"]}
