@@ -28,7 +28,7 @@ from distglm.jobs.clusters.description import ClusterError, ClusterSettings, sec
 
 log = logging.getLogger(__name__)
 
-_JOBS = {"slurm": SLURMJob, "pbs": PBSJob, "sge": SGEJob, "lsf": LSFJob}
+_JOBS: dict[str, Any] = {"slurm": SLURMJob, "pbs": PBSJob, "sge": SGEJob, "lsf": LSFJob}
 # Each prints a line that begins with the id for every unfinished job of the user named last.
 _LISTINGS = {
     "slurm": ["squeue", "--noheader", "--all", "--format=%i", "--user"],
@@ -109,7 +109,8 @@ class BatchQueue:
         env = [f"export {name}={shlex.quote(value)}" for name, value in self._settings.env.items()]
         site = dask.config.get(f"jobqueue.{self._settings.kind}.job-script-prologue", None) or []
         setup = "\n".join([f"cd {shlex.quote(str(Path.cwd()))}", *site, *env, *self._settings.prologue, ""])
-        files = {"cert.pem": security.tls_worker_cert, "key.pem": security.tls_worker_key, "setup.sh": setup}
+        tls = security.get_tls_config_for_role("worker")
+        files = {"cert.pem": tls["cert"], "key.pem": tls["key"], "setup.sh": setup}
         for name, text in files.items():
             (self._private / name).touch(mode=0o600)
             (self._private / name).write_text(text)

@@ -98,17 +98,17 @@ class ClusterSettings(BaseModel):
     scheduler_file: Line | None = None
     tls_ca: Line | None = None
     tls_cert: Line | None = None
-    tls_key: Line | None = Field(None, repr=False)
+    tls_key: Line | None = Field(default=None, repr=False)
 
     queue: Word | None = None
     account: Word | None = None
     walltime: Annotated[str, AfterValidator(_walltime)] = "1h"
-    restarts: int = Field(20, ge=0)
+    restarts: int = Field(default=20, ge=0)
     resources: Line | None = None
     parallel_environment: Word | None = None
     directives: list[Line] = []
-    prologue: list[str] = Field([], repr=False)
-    env: dict[Variable, str] = Field({}, repr=False)
+    prologue: list[str] = Field(default=[], repr=False)
+    env: dict[Variable, str] = Field(default={}, repr=False)
     python: Line | None = None
     logs: Line | None = None
     interface: Word | None = None
