@@ -49,7 +49,7 @@ def summary_bytes(design: DesignRows, n_outcomes: int, own_roots: bool) -> int:
 
 def chunk_shape(source: Source) -> tuple[int, ...] | None:
     """Of the largest stored chunk, observations first."""
-    return source.edges and tuple(int(np.diff(along).max()) for along in source.edges)
+    return None if source.edges is None else tuple(int(np.diff(along).max()) for along in source.edges)
 
 
 def panels_after(plan: Plan) -> tuple[list[Pass], Plan]:

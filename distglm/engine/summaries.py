@@ -154,7 +154,7 @@ class Summaries:
         out: list[Part] = []
         firsts, lasts = self._ranges
         low, high = index.min(initial=np.iinfo(int).max), index.max(initial=-1)
-        for number in np.flatnonzero((firsts <= high) & (lasts >= low)):
+        for number in np.flatnonzero((firsts <= high) & (lasts >= low)).tolist():
             if isinstance(part := self.parts[number], Solution):
                 position = np.minimum(np.searchsorted(part["index"], index), len(part) - 1)
                 part = part.take(position[part["index"][position] == index])

@@ -44,7 +44,7 @@ class Workers:
         client = settings.active_client()
         found = list(client.scheduler_info(n_workers=-1)["workers"].values()) if client else []
         own_threads = 1 if count else dask.config.get("num_workers", None) or dask.system.CPU_COUNT
-        first = found[0] if found else {"nthreads": own_threads, "memory_limit": None}
+        first: dict[str, Any] = found[0] if found else {"nthreads": own_threads, "memory_limit": None}
         for name, value in {"workers": count, "threads": threads}.items():
             if value is not None and value < 1:
                 raise DistGLMError(f"{name} must be at least 1; got {value}.")

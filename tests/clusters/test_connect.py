@@ -148,11 +148,10 @@ def test_another_version_is_refused(monkeypatch):
         pass
 
 
-def test_a_worker_without_the_scratch_folder_is_refused(monkeypatch):
+def test_a_worker_without_the_scratch_folder_is_refused_unless_the_cluster_is_anothers(monkeypatch, caplog):
     monkeypatch.setattr(supervision.os, "W_OK", -1)  # access that no folder grants
-    with (
-        running() as cluster,
-        pytest.raises(ClusterError, match="scratch"),
-        attach(address=cluster.scheduler_address),
-    ):
+    with running() as cluster, attach(address=cluster.scheduler_address) as client:
+        assert client.submit(abs, -1).result() == 1
+    assert "work that needs scratch space will be refused" in caplog.text
+    with pytest.raises(ClusterError, match="scratch"), connect(ClusterSettings(kind="local", workers=1)):
         pass

@@ -143,13 +143,21 @@ class Supervisor:
                 continue  # it left in the meantime
             _require_version(f"The worker {address}", versions[address])
             if not writable[address]:
-                raise ClusterError(
-                    f"The worker {address} can't see or write this process's files in the scratch folder "
-                    f"{self._probe.parent}. Set `scratch` under [cluster], or DASK_DISTGLM__SCRATCH, to a folder "
-                    "that both have under the same path, as the same user."
-                )
+                self._lacks_scratch(address)
             self._vetted.add(address)
             log.info("The worker %s joined", address)
+
+    def _lacks_scratch(self, address: str) -> None:
+        """Another's cluster may well have no shared disk. Most work needs none, and the rest says so."""
+        message = (
+            f"The worker {address} can't see or write this process's files in the scratch folder "
+            f"{self._probe.parent}. Set `scratch` under [cluster], or DASK_DISTGLM__SCRATCH, to a folder "
+            "that both have under the same path, as the same user."
+        )
+        if self._settings.kind != "scheduler":
+            raise ClusterError(message)
+        if not self._vetted:
+            log.warning("%s Until then, work that needs scratch space will be refused.", message)
 
 
 def _require_version(who: str, version: object) -> None:
