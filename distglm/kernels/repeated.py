@@ -109,7 +109,7 @@ def _multivariate(
     valid = (status == Status.OK).any(axis=1)
     data = np.where(valid[:, None, None], np.concatenate([*effects, residuals], axis=2), 0.0)
     if d > data.shape[2]:  # a rotation of the contrasts leaves only so many
-        data = np.linalg.qr(data, "r")
+        data = np.asarray(np.linalg.qr(data, "r"))
     *effects, residuals = np.split(data, np.cumsum([each.shape[2] for each in effects]), axis=2)
     error, columns = residuals @ residuals.mT, []
     wanted = np.full(len(df), d) if correction == "wilks" else np.minimum(np.ceil(df / 2), d)
