@@ -95,11 +95,7 @@ def first_level(
     Fit or xarray.Dataset
         One subject's fit, or the store of effects for ``fit(..., errors=Variances("variance"))``.
     """
-    if zeros is not None and zeros not in ZEROS:
-        raise unknown("choice of zeros", zeros, ZEROS)
-    chosen = None if regressors is None else as_names(regressors)
-    design = Regressors(condition, hrf, derivatives, high_pass, chosen, as_names(censor))
-    recipe, images = Recipe(design, Space.load(mask, mesh), errors, zeros, scale), as_list(bold)
+    recipe, images = recipe_of(locals()), as_list(bold)
     if is_cohort(images):
         if events is not None or confounds is not None:
             raise DistGLMError("A table of runs names their events and confounds in its own columns.")
@@ -118,6 +114,18 @@ def first_level(
     )
     recipe.check(runs, list(contrasts.values()) if isinstance(contrasts, Mapping) else as_names(contrasts))
     return _fit_subject(runs, recipe, out, overwrite)
+
+
+def recipe_of(given: Mapping[str, Any]) -> Recipe:
+    """From the arguments of `first_level`, by name."""
+    if given["zeros"] not in (None, *ZEROS):
+        raise unknown("choice of zeros", given["zeros"], ZEROS)
+    chosen = None if given["regressors"] is None else as_names(given["regressors"])
+    shape = {name: given[name] for name in ("condition", "hrf", "derivatives", "high_pass")}
+    design = Regressors(**shape, confounds=chosen, censor=as_names(given["censor"]))
+    return Recipe(
+        design, Space.load(given["mask"], given["mesh"]), given["errors"], given["zeros"], given["scale"]
+    )
 
 
 def is_cohort(files: Sequence[Path | pd.DataFrame]) -> bool:

@@ -74,7 +74,7 @@ def regions(
             raise DistGLMError(
                 f"The averages would replace their own data at {source}. Choose another store."
             )
-    values = _outcome(dataset, outcome, dim)
+    values = outcome_of(dataset, outcome, dim)
     dim = str(values.dims[0])
     if REGION in dataset.variables:
         raise DistGLMError(f"The data already have a variable named {REGION!r}. Rename it first.")
@@ -106,7 +106,7 @@ def regions(
     return stores.open(out)
 
 
-def _outcome(dataset: xr.Dataset, name: str | None, dim: str | None) -> xr.DataArray:
+def outcome_of(dataset: xr.Dataset, name: str | None, dim: str | None) -> xr.DataArray:
     fields = [str(key) for key, variable in dataset.data_vars.items() if variable.ndim > 1]
     name = name or (fields[0] if len(fields) == 1 else dataset.attrs.get("outcome"))
     if name is None:

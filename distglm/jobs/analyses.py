@@ -32,7 +32,7 @@ CORRECTABLE = {
 }
 # Those with a value for each observation of each outcome, which no map or report shows.
 PER_OBSERVATION = {"residuals", "fitted", "weights", "influence", "remove"}
-_SUPPLIED = ("self", "fit", "data", "checkpoint")
+_SUPPLIED = ("self", "fit", "data", "checkpoint", "storage_options")
 
 
 @cache

@@ -9,14 +9,11 @@ import dask.array
 import numpy as np
 import xarray as xr
 
-from distglm.errors import DistGLMError, unknown
-from distglm.fmri.analysis import first_level, is_cohort
+from distglm.errors import DistGLMError
+from distglm.fmri.analysis import first_level, is_cohort, recipe_of
 from distglm.fmri.cohort import read_units
-from distglm.fmri.design import OUTCOME, Regressors
+from distglm.fmri.design import OUTCOME
 from distglm.fmri.runs import as_list, open_runs
-from distglm.fmri.subject import Recipe
-from distglm.formats.from_images import Space
-from distglm.formats.ingestion import ZEROS
 from distglm.formats.participants import OBSERVATION, covariates
 from distglm.formats.tables import as_names
 from distglm.geometry import with_geometry
@@ -37,7 +34,7 @@ class FirstLevel(Step):
         self.options = read_options({**table, "bold": bold}, _WHERE, known, folder, ["out"])
         given = with_defaults(first_level, self.options.values)
         with self.options.blamed():
-            self._recipe, images = _recipe(given), as_list(given["bold"])
+            self._recipe, images = recipe_of(given), as_list(given["bold"])
             self.implies_model, self._contrasts = not is_cohort(images), given["contrasts"]
             needed, unwanted = ("contrasts", ["events", "confounds"])
             needed, unwanted = ("events", ["id", "by_run"]) if self.implies_model else (needed, unwanted)
@@ -106,14 +103,3 @@ class FirstLevel(Step):
         if isinstance(self._contrasts, list) and not self.implies_model:
             raise DistGLMError('Name each of several contrasts, as in { faces = "face - house" }.')
         return {"effect" if k == 0 else str(k): each for k, each in enumerate(as_names(self._contrasts))}
-
-
-def _recipe(given: dict[str, Any]) -> Recipe:
-    if given["zeros"] not in (None, *ZEROS):
-        raise unknown("choice of zeros", given["zeros"], ZEROS)
-    chosen = None if given["regressors"] is None else as_names(given["regressors"])
-    shape = {name: given[name] for name in ("condition", "hrf", "derivatives", "high_pass")}
-    design = Regressors(**shape, confounds=chosen, censor=as_names(given["censor"]))
-    return Recipe(
-        design, Space.load(given["mask"], given["mesh"]), given["errors"], given["zeros"], given["scale"]
-    )

@@ -14,8 +14,8 @@ from zarr.storage import MemoryStore
 
 from distglm.errors import DistGLMError
 from distglm.jobs.failures import is_transient
-from distglm.model import persistence
 from distglm.model.fitted import Fit
+from distglm.model.persistence import read_fit, write_analysis
 from distglm.storage.chunks import CheckedArray
 from distglm.storage.folders import in_parallel
 from distglm.storage.reading import OpenStore
@@ -55,7 +55,7 @@ class Recorded:
         return result if lazy else result.compute(scheduler="threads")
 
     def fit(self) -> Fit:
-        return persistence._read_fit(self.store, None)
+        return read_fit(self.store, None)
 
 
 def packed(result: xr.Dataset) -> bytes:
@@ -104,11 +104,7 @@ def write(
     with new_store(location, kind, overwrite, storage_options) as store:
         if data is not None:
             write_dataset(data, store)
-        groups = [f"tests/{number}" for number in range(2, len(tests) + 1)]
-        for test, group in zip(tests, ["", *groups], strict=False):
-            write_dataset(test if group else test.assign_attrs(other_tests=groups), store, group)
-        if fit is not None:
-            persistence._write_fit(fit, store)
+        write_analysis(fit, tests, store)
         write_arrays({}, store, GROUP, dict(record))
         confirm()
     return Recorded(OpenStore.at(location, storage_options), dict(record))

@@ -107,7 +107,7 @@ def _unfitted(model: Model) -> Fit:
     if model.errors:
         with suppress(_Reached):
             model.errors.estimate(data, model.design, model.problem)
-    rows = model._rows or RowCounts(data.table.n_obs, data.table.n_obs, {})
+    rows = model.rows or RowCounts(data.table.n_obs, data.table.n_obs, {})
     estimator = {"robust": model.robust, "vcov": model.vcov, "cluster": model.cluster, "errors": model.errors}
     specification = Specification(
         model.design, model.basis, data.grid, data.dim, rows, absent_chunks={}, **estimator

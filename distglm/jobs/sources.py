@@ -155,7 +155,7 @@ class _Regions(Step):
 
     def outline(self) -> xr.Dataset:
         data: Any = self._data.read()
-        values = averaging._outcome(data, *map(self.options.values.get, ("outcome", "dim")))
+        values = averaging.outcome_of(data, *map(self.options.values.get, ("outcome", "dim")))
         dim, first = values.dims[0], data.isel({values.dims[0]: [0]})
         blank = (values.dims, np.zeros((1, *values.shape[1:]), np.float32))
         sample = averaging.regions(first.assign({values.name: blank}), **self.options.values)

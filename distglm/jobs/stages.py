@@ -5,6 +5,7 @@ import logging
 import platform
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -232,14 +233,15 @@ class Stages:
         return result
 
     def _shuffle(self, test: Test, materials: Materials, key: str) -> xr.Dataset:
-        with self.workspace.reachable(self._unfinished(key), self.scratch) as checkpoint:
-            if files.folder_at(checkpoint).stat(""):
-                log.info("Resuming the shuffles")
-                if (result := undamaged(lambda: perform(test, materials, checkpoint=checkpoint))) is not None:
-                    return result
-                log.warning("Starting the shuffles again, since their checkpoint can't be used")
-                files.remove_tree(checkpoint)
-            return perform(test, materials, checkpoint=checkpoint)
+        checkpoint, options = self._unfinished(key), self.workspace.storage_options
+        shuffle = partial(perform, test, materials, checkpoint=checkpoint, storage_options=options)
+        if files.folder_at(checkpoint, options).stat(""):
+            log.info("Resuming the shuffles")
+            if (result := undamaged(shuffle)) is not None:
+                return result
+            log.warning("Starting the shuffles again, since their checkpoint can't be used")
+            files.remove_tree(checkpoint, options)
+        return shuffle()
 
     def _unfinished(self, *key: str) -> str | Path:
         """Work in progress can't be checked against its inputs, so it holds only while nothing has written to them."""

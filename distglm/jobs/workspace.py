@@ -2,7 +2,6 @@
 
 import logging
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,8 +19,6 @@ from distglm.storage.folders import LocalFolder
 from distglm.storage.turns import Writers
 
 log = logging.getLogger(__name__)
-
-_UPLOAD_SECONDS = 2.0
 
 
 def beside(location: str) -> tuple[str, str]:
@@ -70,34 +67,6 @@ class Workspace:
             if self._output.checkpoints and not (is_users or files.is_url(self._folder)):
                 with suppress(OSError):
                     os.rmdir(self._folder)  # only if it is empty
-
-    @contextmanager
-    def reachable(self, location: str | Path, scratch: Path) -> Iterator[str | Path]:
-        """A checkpoint for a function that takes no storage options: if it needs them, a copy that is uploaded."""
-        if not self.storage_options:
-            yield location
-            return
-        copy, stop = scratch / digest(location), threading.Event()
-        if (kept := files.read_bytes(location, self.storage_options)) is not None:
-            files.write_bytes(copy, kept)
-
-        def upload(sent: bytes | None) -> None:
-            last = False
-            while not last:
-                last = stop.wait(_UPLOAD_SECONDS)
-                try:
-                    if (content := files.read_bytes(copy)) and content != sent:
-                        files.write_bytes(location, content, self.storage_options)
-                        sent = content
-                except DistGLMError as error:
-                    log.warning("A checkpoint was not kept: %s", error)
-
-        (uploader := threading.Thread(target=upload, args=[kept], daemon=True)).start()
-        try:
-            yield copy
-        finally:
-            stop.set()
-            uploader.join()
 
     def keep_only(self, data: str) -> None:
         """Discard the checkpoints of other data, which would otherwise pile up under a job that keeps failing."""

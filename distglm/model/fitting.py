@@ -127,7 +127,7 @@ class Model:
             or self.data.table.n_obs < 100_000
             or bool(robust or self.vcov or absorb or self.errors)
         )
-        self.design, self._rows = learn_design(parsed, self.data.table, weights, self.data.declared, thorough)
+        self.design, self.rows = learn_design(parsed, self.data.table, weights, self.data.declared, thorough)
         self.problem = make_problem(self.data, self.design, inside, bool(cluster or self.errors))
         self.basis = self.problem.design.basis
         if self.basis.rank == 0:
@@ -148,7 +148,7 @@ class Model:
         can_grow = not (self.robust or self.vcov or self.errors or design.formula.absorbed)
         origin = Origin.of(data, self.problem, snapshot_of(data) if can_grow else None)
         summaries, extras = self._estimate()
-        rows = self._rows or rows_fitted(data.table, design.weights, summaries)
+        rows = self.rows or rows_fitted(data.table, design.weights, summaries)
         specification = Specification(
             design,
             self.basis,
@@ -183,9 +183,9 @@ class Model:
         return self._sandwich() if self.vcov else (fit_least_squares(self.problem), {})
 
     def _robust(self) -> tuple[Summaries, dict[str, xr.DataArray]]:
-        assert self.robust is not None and self._rows is not None
+        assert self.robust is not None and self.rows is not None
         summaries, mean_weight = fit_robust(self.problem, self.robust)
-        sampled = calibration_rows(self.problem, summaries, self._rows.used)
+        sampled = calibration_rows(self.problem, summaries, self.rows.used)
         extras = {"calibration_rows": xr.DataArray(sampled, dims=("sampled_row", "basis"))}
         if mean_weight is not None:
             extras["mean_weight"] = xr.DataArray(

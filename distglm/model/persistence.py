@@ -68,16 +68,17 @@ def save_analysis(
     overwrite: bool = False,
     storage_options: dict[str, Any] | None = None,
 ) -> None:
-    """One store with the first test at its root, the others in tests/2, tests/3, ... and the Fit in fit."""
-    if fit is not None and not tests:
-        return save(fit, path, overwrite=overwrite, storage_options=storage_options)
+    with new_store(path, "dataset" if tests else "fit", overwrite, storage_options) as store:
+        write_analysis(fit, tests, store)
+
+
+def write_analysis(fit: Fit | None, tests: Sequence[xr.Dataset], store: Path) -> None:
+    """The first test at the store's root, the others in tests/2, tests/3, ... and the Fit in fit."""
     groups = [f"tests/{number}" for number in range(2, len(tests) + 1)]
-    with new_store(path, "dataset", overwrite, storage_options) as store:
-        write_dataset(tests[0].assign_attrs(other_tests=groups), store)
-        for test, group in zip(tests[1:], groups, strict=True):
-            write_dataset(test, store, group)
-        if fit is not None:
-            _write_fit(fit, store)
+    for test, group in zip(tests, ["", *groups], strict=False):
+        write_dataset(test if group else test.assign_attrs(other_tests=groups), store, group)
+    if fit is not None:
+        _write_fit(fit, store)
 
 
 @reopening
@@ -100,7 +101,7 @@ def load(
     """
     store = OpenStore.at(path, storage_options)
     if store.manifest is not None and (group == FIT_GROUP or (not group and store.manifest.kind == "fit")):
-        return _read_fit(store, data)
+        return read_fit(store, data)
     return store.dataset(group)
 
 
@@ -110,7 +111,7 @@ def load_fit(path: Location, storage_options: dict[str, Any] | None = None) -> F
     store = OpenStore.at(path, storage_options)
     if store.manifest is None or FIT_GROUP not in store.root:
         raise DistGLMError(f"{store.root.store} holds no saved fit. To fit it as data, give a formula.")
-    return _read_fit(store, None)
+    return read_fit(store, None)
 
 
 def _write_fit(fit: Fit, store: Path) -> None:
@@ -166,7 +167,7 @@ def _store_shareable(part: Part, level: float, store: Path, group: str) -> Store
     return store_part(about_the_mean(loaded(part), level), store, group)
 
 
-def _read_fit(store: OpenStore, data: Data | list[Data] | None) -> Fit:
+def read_fit(store: OpenStore, data: Data | list[Data] | None) -> Fit:
     record: dict[str, Any] = store.group(FIT_GROUP).attrs.asdict()
     arrays = store.read_arrays(f"{FIT_GROUP}/basis")
     basis = Basis(Centring(arrays.pop("constant"), arrays.pop("means")), noise=record["noise"], **arrays)

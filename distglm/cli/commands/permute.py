@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
     from distglm.model.resampling.request import Request
 
     options = {
-        name: parameter.default if getattr(args, name) is None else getattr(args, name)
+        name: parameter.default if getattr(args, name, None) is None else getattr(args, name)
         for name, parameter in inspect.signature(permute).parameters.items()
         if name not in ("fit", "h")
     }

@@ -88,7 +88,7 @@ def analyse(fit: "Fit", request: Request) -> xr.Dataset:
             "alternative": request.alternative,
             **identity(fit, data, hypothesis, scheme, inside, statistic),
         }
-        checkpoint = Checkpoint(request.checkpoint, settings)
+        checkpoint = Checkpoint(request.checkpoint, settings, request.storage_options)
     reported = _reported(result, inside, test)
     check = partial(_check_unchanged, reported, test)
     observed, counts = _run(problem, inside, test, statistic, scheme.n_shuffles, checkpoint, check)

@@ -34,6 +34,7 @@ def permute(
     wrap: bool | str | Sequence[str] | None = None,
     extent: str | None = None,
     checkpoint: str | os.PathLike | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> xr.Dataset:
     """Test a hypothesis by shuffling, with family-wise p-values. This reads the data again.
 
@@ -76,6 +77,8 @@ def permute(
         touch; and ``"area"`` or ``"count"``. The defaults follow from the data's geometry.
     checkpoint
         A file or URL, written as the run goes. The same call resumes from it, and a larger `n` extends it.
+    storage_options
+        For a checkpoint at a URL, as in `open`.
 
     Returns
     -------

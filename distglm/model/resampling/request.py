@@ -26,6 +26,7 @@ class Request:
     step_down: bool
     pareto: bool
     checkpoint: str | os.PathLike | None
+    storage_options: dict[str, Any] | None
     scheme: Mapping[str, Any]
     spatial: Spatial
 
@@ -35,7 +36,16 @@ class Request:
         spatial = Spatial(*(arguments[field.name] for field in fields(Spatial)))
         own = {
             name: arguments[name]
-            for name in ("h", "alternative", "n", "seed", "step_down", "pareto", "checkpoint")
+            for name in (
+                "h",
+                "alternative",
+                "n",
+                "seed",
+                "step_down",
+                "pareto",
+                "checkpoint",
+                "storage_options",
+            )
         }
         return cls(**own, scheme={name: arguments[name] for name in _SCHEME}, spatial=spatial)
 
