@@ -2,13 +2,19 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+import posixpath
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from fsspec.asyn import AsyncFileSystem
+from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
+from zarr.core.buffer import default_buffer_prototype
+from zarr.core.sync import sync
 from zarr.storage import FsspecStore
 
-from distglm.storage.folders import Folder, Stat, io_threads, join
+from distglm.storage.folders import Folder, Request, Stat, io_threads, join
+from distglm.storage.manifest import METADATA
 
 _ROOT = "<store>"
 
@@ -22,6 +28,29 @@ def as_store(folder: Folder, read_only: bool) -> FolderStore:
     return FolderStore(_FolderFileSystem(folder, asynchronous=True), read_only, _ROOT)
 
 
+def fetch(store: Store, requests: Sequence[Request]) -> list[np.ndarray | None]:
+    """The bytes of whole objects, of ranges, or of ends (a negative start). Remote ones are awaited together."""
+    if isinstance(store, FolderStore) and store.fs.folder.is_local:
+        found = store.fs.folder.get_all(requests)
+        return [None if data is None else np.frombuffer(data, np.uint8) for data in found]
+
+    async def one(key: str, start: Any, stop: Any) -> np.ndarray | None:
+        span = (
+            None
+            if start is None
+            else SuffixByteRequest(-start)
+            if start < 0
+            else RangeByteRequest(start, stop)
+        )
+        buffer = await store.get(key, default_buffer_prototype(), span)
+        return None if buffer is None else buffer.as_numpy_array()
+
+    async def several() -> list[np.ndarray | None]:
+        return await asyncio.gather(*(one(*request) for request in requests))
+
+    return sync(several())
+
+
 class _FolderFileSystem(AsyncFileSystem):
     """The calls that FsspecStore makes."""
 
@@ -33,12 +62,13 @@ class _FolderFileSystem(AsyncFileSystem):
         self.folder = folder
 
     async def _cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
-        if (data := await _call(self.folder.get, path, start, end)) is None:
+        is_quick = self.folder.is_local and posixpath.basename(path) in METADATA
+        if (data := await _call(self.folder.get, path, start, end, at_once=is_quick)) is None:
             raise FileNotFoundError(path)
         return data
 
     async def _info(self, path: str, **_: Any) -> dict[str, Any]:
-        if (stat := await _call(self.folder.stat, path)) is None:
+        if (stat := await _call(self.folder.stat, path, at_once=self.folder.is_local)) is None:
             raise FileNotFoundError(path)
         return _details(path, stat)
 
@@ -56,8 +86,10 @@ class _FolderFileSystem(AsyncFileSystem):
         await _call(self.folder.remove_tree if recursive else self.folder.delete, path)
 
 
-async def _call(method: Callable[..., Any], path: str, *args: Any) -> Any:
+async def _call(method: Callable[..., Any], path: str, *args: Any, at_once: bool = False) -> Any:
     key = path.removeprefix(_ROOT).strip("/")
+    if at_once:
+        return method(key, *args)
     return await asyncio.get_running_loop().run_in_executor(io_threads(os.getpid()), method, key, *args)
 
 

@@ -3,21 +3,20 @@
 import asyncio
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import zarr
 from xarray.backends import BackendArray
 from xarray.core import indexing
-from zarr.abc.store import ByteRequest, RangeByteRequest, SuffixByteRequest
-from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 
 from distglm.errors import DistGLMError
+from distglm.storage.adapter import fetch
 from distglm.storage.codecs import Encoding, frame_in
+from distglm.storage.folders import Request
 
 Box = tuple[slice, ...]
 
@@ -27,12 +26,17 @@ _BRIDGED_GAP = 2**14  # bytes between two ranges of a shard that cost less than 
 _ABSENT = int(np.iinfo(np.uint64).max)
 
 
-@dataclass(frozen=True)
-class _Part:
-    """What a read wants of one stored object: `box` of the array, which lies in its `chunks`."""
+class _Part(NamedTuple):
+    """What a read wants of one stored object: `box` of the array, which lies in its `chunks`.
+
+    `inside` is where the box lies among those chunks' values, and `target` where it goes in the result.
+    """
 
     cell: tuple[int, ...]
     box: Box
+    inside: Box
+    target: Box
+    counts: tuple[int, ...]  # of the chunks
     chunks: Box
     is_whole: bool
 
@@ -80,10 +84,10 @@ class CheckedArray(BackendArray):
         if out.size == 0:
             return out
         for part, stored in self._fetch(self._parts(box)):
-            target = out[_relative(part.box, [side.start for side in box]) or ...]
+            target = out[part.target or ...]
             if stored is None and self.strict:
                 raise self._damaged(part.cell, "is missing")
-            with self._blaming(part.cell):
+            try:
                 if stored is None:
                     target[...] = self._fill_value
                 elif self._encoding is not None:
@@ -92,6 +96,8 @@ class CheckedArray(BackendArray):
                     raise ValueError("it is empty")
                 else:
                     target[...] = self.array[part.box]
+            except Exception as error:  # each codec has its own exception types
+                self._blame(part.cell, error)
         return out
 
     def count_absent(self) -> int:
@@ -111,103 +117,117 @@ class CheckedArray(BackendArray):
     def _damaged(self, cell: tuple[int, ...], problem: str) -> DistGLMError:
         return DistGLMError(f"Chunk {self._key(cell)} of {self.array.store} {problem}.")
 
-    @contextmanager
-    def _blaming(self, cell: tuple[int, ...]) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:  # each codec has its own exception types
-            raise self._damaged(cell, f"is truncated or corrupt ({error})") from error
+    def _blame(self, cell: tuple[int, ...], error: Exception) -> NoReturn:
+        if isinstance(error, OSError | MemoryError):
+            raise error
+        raise self._damaged(cell, f"is truncated or corrupt ({error})") from error
 
     @property
     def _fill_value(self) -> Any:
         return self.array.fill_value or 0 if self.dtype.kind in "biu" else self.array.fill_value
 
     def _parts(self, box: Box) -> Iterator[_Part]:
-        def along(side: slice, length: int, size: int, step: int) -> Iterator[tuple[int, slice, slice, bool]]:
+        def along(side: slice, length: int, size: int, step: int) -> Iterator[tuple]:
             for origin in range(side.start - side.start % size, side.stop, size):
                 start, stop = max(side.start, origin), min(side.stop, origin + size)
                 chunks = slice((start - origin) // step, -((origin - stop) // step))
                 is_whole = chunks.start == 0 and chunks.stop * step >= min(size, length - origin)
-                yield origin // size, slice(start, stop), chunks, is_whole
+                inside, target = (slice(start - at, stop - at) for at in (start - start % step, side.start))
+                yield (
+                    origin // size,
+                    slice(start, stop),
+                    inside,
+                    target,
+                    chunks.stop - chunks.start,
+                    chunks,
+                    is_whole,
+                )
 
         for sides in itertools.product(*map(along, box, self.shape, self.object_shape, self.chunk_shape)):
-            cell, overlap, chunks, whole = (tuple(side[k] for side in sides) for k in range(4))
-            yield _Part(cell, overlap, chunks, all(whole))  # type: ignore[arg-type]
+            *fields, whole = zip(*sides, strict=True) if sides else [()] * len(_Part._fields)
+            yield _Part._make([*fields, all(whole)])
 
     def _fetch(self, parts: Iterator[_Part]) -> Iterator[tuple[_Part, Any]]:
         """Each part's encoded chunks (its object's size, where Zarr will read it), or None; in batches."""
-
-        async def one(part: _Part) -> Any:
-            store, key = self.array.store, self._key(part.cell)
-            if self._encoding is None:
-                return await store.getsize(key) if await store.exists(key) else None
-            if self._encoding.index is not None:
-                return await self._from_shard(part, self._encoding)
-            return None if (data := await self._get(part)) is None else [data]
-
-        async def several(batch: list[_Part]) -> list[Any]:
-            return await asyncio.gather(*map(one, batch))
-
         per_batch = min(max(_FETCH_BYTES // (math.prod(self.object_shape) * self.dtype.itemsize), 1), 32)
         while batch := list(itertools.islice(parts, per_batch)):
-            yield from zip(batch, sync(several(batch)), strict=True)
+            keys = [self._key(part.cell) for part in batch]
+            found: list[Any]
+            if self._encoding is None:
+                found = sync(self._sizes(keys))
+            elif self._encoding.index is None:
+                found = [
+                    None if data is None else [data] for data in self._get([(k, None, None) for k in keys])
+                ]
+            else:
+                found = self._from_shards(batch, keys, self._encoding)
+            yield from zip(batch, found, strict=True)
 
-    async def _get(self, part: _Part, span: ByteRequest | None = None) -> np.ndarray | None:
-        buffer = await self.array.store.get(self._key(part.cell), default_buffer_prototype(), span)
-        return None if buffer is None else buffer.as_numpy_array()
+    def _get(self, requests: list[Request]) -> list[np.ndarray | None]:
+        return fetch(self.array.store, requests) if requests else []
 
-    async def _from_shard(self, part: _Part, encoding: Encoding) -> list[np.ndarray | None] | None:
+    async def _sizes(self, keys: list[str]) -> list[int | None]:
+        async def size(key: str) -> int | None:
+            return await self.array.store.getsize(key) if await self.array.store.exists(key) else None
+
+        return await asyncio.gather(*map(size, keys))
+
+    def _from_shards(self, parts: list[_Part], keys: list[str], encoding: Encoding) -> list[Any]:
+        """First the whole shards and the others' indexes, and then the ranges of those others."""
         assert encoding.index is not None
         counts = [size // step for size, step in zip(self.object_shape, self.chunk_shape, strict=True)]
         index = np.empty((*counts, 2), np.uint64)
         size = index.nbytes + 4 * encoding.index.checksum
-        of_index = RangeByteRequest(0, size) if encoding.index_first else SuffixByteRequest(size)
-        if (data := await self._get(part, None if part.is_whole else of_index)) is None:
-            return None
-        with self._blaming(part.cell):
-            encoding.index.decode(data[:size] if encoding.index_first else data[-size:], index.ravel())
-        wanted = index[part.chunks].reshape(-1, 2)
-        if part.is_whole and (frame := frame_in(data, wanted)) is not None:
-            return [frame]
-        places = wanted.tolist()
-        if part.is_whole:
-            return [None if at == _ABSENT else data[at : at + length] for at, length in places]
-        runs = _runs(places)
-        fetched = await asyncio.gather(*(self._get(part, RangeByteRequest(a, b)) for a, b, _ in runs))
-        chunks: list[np.ndarray | None] = [None] * len(places)
-        for (start, _, members), data in zip(runs, fetched, strict=True):
+        of_index = (0, size) if encoding.index_first else (-size, None)
+        spans = [(None, None) if part.is_whole else of_index for part in parts]
+        fetched = self._get([(key, *span) for key, span in zip(keys, spans, strict=True)])
+        found: list[Any] = []
+        ranges: list[Request] = []
+        waiting = []
+        for part, key, data in zip(parts, keys, fetched, strict=True):
+            if data is None:
+                found.append(None)
+                continue
+            try:
+                encoding.index.decode(data[:size] if encoding.index_first else data[-size:], index.ravel())
+            except Exception as error:
+                self._blame(part.cell, error)
+            wanted = index[part.chunks].reshape(-1, 2)
+            if part.is_whole and (frame := frame_in(data, wanted)) is not None:
+                found.append([frame])
+            elif part.is_whole:
+                found.append([None if at == _ABSENT else data[at : at + n] for at, n in wanted.tolist()])
+            else:
+                places = wanted.tolist()
+                found.append([None] * len(places))
+                for start, stop, members in _runs(places):
+                    ranges.append((key, start, stop))
+                    waiting.append(
+                        (part, found[-1], [(k, places[k][0] - start, places[k][1]) for k in members])
+                    )
+        for (part, chunks, members), data in zip(waiting, self._get(ranges), strict=True):
             if data is None:
                 raise self._damaged(part.cell, "was removed while it was being read")
-            for k in members:
-                chunks[k] = data[places[k][0] - start :][: places[k][1]]
-        return chunks
+            for k, at, length in members:
+                chunks[k] = data[at : at + length]
+        return found
 
     def _decode(self, part: _Part, chunks: Sequence[np.ndarray | None], target: np.ndarray) -> None:
         assert self._encoding is not None
-        counts = [side.stop - side.start for side in part.chunks]
-        covered = tuple(count * step for count, step in zip(counts, self.chunk_shape, strict=True))
-        in_place = target.shape == covered and math.prod(counts[1:]) == 1 and target.flags.c_contiguous
+        counts, covered = part.counts, tuple(map(operator.mul, part.counts, self.chunk_shape))
+        is_column = math.prod(counts[1:]) == 1
+        in_place = is_column and target.shape == covered and target.flags.c_contiguous
         block = target if in_place else np.empty(covered, self.dtype)
         for data, out in zip(chunks, block.reshape(len(chunks), -1), strict=True):
             if data is None:
                 out[:] = self._fill_value
             else:
                 self._encoding.chunk.decode(data, out)
-        if not in_place:
+        if not is_column:
             interleaved = np.arange(2 * len(counts)).reshape(2, -1).T.ravel()
             block = block.reshape(*counts, *self.chunk_shape).transpose(interleaved).reshape(covered)
-            origin = [
-                side.start - side.start % step for side, step in zip(part.box, self.chunk_shape, strict=True)
-            ]
-            target[...] = block[_relative(part.box, origin)]
-
-
-def _relative(box: Box, origin: list[int]) -> Box:
-    return tuple(
-        slice(side.start - start, side.stop - start) for side, start in zip(box, origin, strict=True)
-    )
+        if not in_place:
+            target[...] = block[part.inside]
 
 
 def _runs(places: list[list[int]]) -> list[list[Any]]:

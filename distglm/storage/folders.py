@@ -6,7 +6,7 @@ import re
 import shutil
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from distglm.storage import processes
 
 T = TypeVar("T")
+Request = tuple[str, int | None, int | None]  # the arguments of `Folder.get`
 THREADS = 32  # requests in flight: they wait on a disk or a network, not on a core
 _ABSENT = (FileNotFoundError, IsADirectoryError, NotADirectoryError)
 
@@ -32,6 +33,8 @@ class Stat(NamedTuple):
 class Folder(ABC):
     """Objects by key. Its `str` is an address without credentials."""
 
+    is_local = False  # whether a request costs less than handing it to another thread
+
     @abstractmethod
     def get(self, key: str, start: int | None = None, stop: int | None = None) -> bytes | None:
         """The bytes ``[start:stop]``, or None if there is no such object."""
@@ -46,6 +49,10 @@ class Folder(ABC):
     @abstractmethod
     def objects(self, prefix: str = "") -> dict[str, Stat]:
         """Every object under a folder, by its whole key."""
+
+    def get_all(self, requests: Sequence[Request]) -> list[bytes | None]:
+        """One after another, in the calling thread."""
+        return [self.get(*request) for request in requests]
 
     def put(self, key: str, data: bytes) -> None:
         """Create or replace an object, atomically."""
@@ -72,14 +79,16 @@ class Folder(ABC):
 @dataclass(frozen=True)
 class LocalFolder(Folder):
     path: Path
+    is_local = True
 
     def __str__(self) -> str:
         return str(self.path)
 
     def get(self, key: str, start: int | None = None, stop: int | None = None) -> bytes | None:
         try:
-            with open(os.path.join(self.path, key) if key else self.path, "rb") as file:
-                if start is None and stop is None:
+            path, is_whole = f"{self.path}/{key}" if key else self.path, start is None and stop is None
+            with open(path, "rb", buffering=0 if is_whole else -1) as file:
+                if is_whole:
                     return file.read()
                 span = range(os.fstat(file.fileno()).st_size)[start:stop]
                 file.seek(span.start)

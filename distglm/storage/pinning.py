@@ -4,11 +4,11 @@ import functools
 import posixpath
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from distglm.errors import DistGLMError
-from distglm.storage.folders import Folder, Stat
+from distglm.storage.folders import Folder, Request, Stat
 from distglm.storage.manifest import METADATA, Version, keeps_rows, version_of
 from distglm.storage.publication import Site
 
@@ -36,6 +36,7 @@ class Pinned(Folder):
 
     def __init__(self, site: Site, version: Version | None) -> None:
         self.site, self.version = site, version
+        self.is_local = site.folder.is_local
         self._view: _View | None = None
         self._lock = threading.Lock()
         self._looked_at = 0.0
@@ -53,32 +54,38 @@ class Pinned(Folder):
         return str(self.site)
 
     def get(self, key: str, start: int | None = None, stop: int | None = None) -> bytes | None:
-        view, data = self._read(key, lambda folder: folder.get(key, start, stop))
-        if start is not None and start < 0:
-            view.indexed.add(key)
-        elif start is not None and version_of(view.record) != self.version and key not in view.indexed:
-            raise self._changed()  # the offsets came from a shard that an append has since rewritten
+        return self.get_all([(key, start, stop)])[0]
+
+    def get_all(self, requests: Sequence[Request]) -> list[bytes | None]:
+        """One look serves them all."""
+        view, data = self._read([key for key, _, _ in requests], lambda folder: folder.get_all(requests))
+        for key, start, _ in requests:
+            if start is not None and start < 0:
+                view.indexed.add(key)
+            elif start is not None and version_of(view.record) != self.version and key not in view.indexed:
+                raise self._changed()  # the offsets came from a shard that an append has since rewritten
         return data
 
     def stat(self, key: str) -> Stat | None:
-        return self._read(key, lambda folder: folder.stat(key))[1]
+        return self._read([key], lambda folder: folder.stat(key))[1]
 
     def names(self, prefix: str = "") -> list[str]:
-        return self._read(None, lambda folder: folder.names(prefix))[1]
+        return self._read([], lambda folder: folder.names(prefix))[1]
 
     def objects(self, prefix: str = "") -> dict[str, Stat]:
-        return self._read(None, lambda folder: folder.objects(prefix))[1]
+        return self._read([], lambda folder: folder.objects(prefix))[1]
 
-    def _read(self, key: str | None, read: Callable[[Folder], T]) -> tuple[_View, T]:
+    def _read(self, keys: list[str], read: Callable[[Folder], T]) -> tuple[_View, T]:
         view = self._view or self._look()
         while True:
             result, before, view = read(view.folder), view, self._look()
             if view is before:
                 break
-        is_chunk = key is not None and posixpath.basename(key) not in METADATA
-        if version_of(view.record) == self.version or (
-            is_chunk and keeps_rows(view.record, self.version, key or "")
-        ):
+        kept = (
+            posixpath.basename(key) not in METADATA and keeps_rows(view.record, self.version, key)
+            for key in keys
+        )
+        if version_of(view.record) == self.version or (keys and all(kept)):
             return view, result
         raise self._changed()
 

@@ -32,10 +32,10 @@ def fetched(monkeypatch):
     """The bytes of every chunk of the data that is read."""
     sizes, get = [], CheckedArray._get
 
-    async def counted(self, *args):
-        found = await get(self, *args)
-        if found is not None and not self.array.path.startswith("fit/"):
-            sizes.append(found.size)
+    def counted(self, requests):
+        found = get(self, requests)
+        if not self.array.path.startswith("fit/"):
+            sizes.extend(data.size for data in found if data is not None)
         return found
 
     monkeypatch.setattr(CheckedArray, "_get", counted)
