@@ -159,3 +159,11 @@ def test_many_patterns_of_gaps_in_a_store_chunked_by_subject():
     ds = cohort(60, (600,), missing=0.2)
     with small_blocks("64 KiB"):
         assert_same(dg.fit(FORMULA, ds.chunk(obs=1)).se, dg.fit(FORMULA, ds).se)
+
+
+@pytest.mark.parametrize("chunks", [{"obs": (40, 0)}, {"obs": (0, 20, 0, 20), "u": (0, 6, 6, 0)}])
+def test_empty_chunks_as_a_selection_leaves_them(chunks):
+    ds = cohort(40, (12,))
+    expected = results(dg.fit("y ~ sex + site", ds))
+    with small_blocks(700):
+        assert_same(expected, results(dg.fit("y ~ sex + site", ds.chunk(chunks))))

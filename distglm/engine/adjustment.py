@@ -53,7 +53,7 @@ def adjust_chunked(p: dask.array.Array, name: str, alpha: float) -> dask.array.A
     graph, runs, method = Graph("adjusting"), range(cuts.size + 1), METHODS[name]
     graph.include(p)
     dealt = [graph.add("deal-by-value", _deal, block, cuts) for block in blocks]
-    counts = graph.add("count-runs", _stack, [graph.add("count-dealt", _sizes, pieces) for pieces in dealt])
+    counts = graph.add("count-runs", np.array, [graph.add("count-dealt", _sizes, pieces) for pieces in dealt])
     local = [
         graph.add(
             "adjust-run",
@@ -113,9 +113,8 @@ def _by_run(p: np.ndarray, cuts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     run = np.zeros(p.size, np.uint8)
     for cut in (*cuts, 1.0):
         run += ~(p.ravel() <= cut)
-    return np.argsort(run, kind="stable"), np.cumsum(np.bincount(run, minlength=cuts.size + 1))[
-        : cuts.size + 1
-    ]
+    ends = np.cumsum(np.bincount(run, minlength=cuts.size + 1))
+    return np.argsort(run, kind="stable"), ends[: cuts.size + 1]
 
 
 def _deal(p: np.ndarray, cuts: np.ndarray) -> list[np.ndarray]:
@@ -125,10 +124,6 @@ def _deal(p: np.ndarray, cuts: np.ndarray) -> list[np.ndarray]:
 
 def _sizes(pieces: list[np.ndarray]) -> list[int]:
     return [piece.size for piece in pieces]
-
-
-def _stack(sizes: list[list[int]]) -> np.ndarray:
-    return np.array(sizes)
 
 
 def _adjust(pieces: list[np.ndarray], name: str, counts: np.ndarray, run: int) -> np.ndarray:

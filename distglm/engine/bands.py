@@ -15,7 +15,7 @@ from dask.task_spec import TaskRef
 
 from distglm import settings
 from distglm.engine.graph import Graph
-from distglm.engine.plan import even_edges, slices
+from distglm.engine.plan import even_edges, runs_up_to, slices
 from distglm.engine.scratch import Scratch, new_file, require_visible
 from distglm.errors import DistGLMError
 
@@ -55,32 +55,28 @@ def reduce_bands(
     row_bytes = inside.size * _DTYPE.itemsize
     limit = max(settings.block_bytes() // row_bytes, 1)
 
-    def tiles(number: int, function: Callable[..., Any], *extra: Any) -> list[TaskRef]:
+    def blocks(row: int) -> list[tuple[TaskRef, TaskRef]]:
         return [
-            graph.work(
-                "residuals",
-                function,
-                TaskRef((array.name, number, *each.position)),
-                graph.share("places", each.local),
-                *extra,
-                *([k] if extra else []),
-            )
-            for k, each in enumerate(columns)
+            (TaskRef((array.name, row, *each.position)), graph.share("places", each.local))
+            for each in columns
         ]
 
-    parts = []
+    parts, heights = [], array.chunks[0]
     # Several rows to a band, or its sums would cost more than its products.
-    for group in _groups(array.chunks[0], min(limit, max(_SMALLEST_TASK // row_bytes, 64))):
-        height = array.chunks[0][group[0]]
-        if height <= limit:
-            held = [tile for number in group for tile in tiles(number, _tile)]
-            parts.append(graph.work("sum-band", _from_tiles, held, *shared))
+    for run in runs_up_to(heights, min(limit, max(_SMALLEST_TASK // row_bytes, 64))):
+        if heights[run.start] <= limit:
+            rows = range(run.start, run.stop)
+            tiles = [graph.work("residuals", _tile, *block) for row in rows for block in blocks(row)]
+            parts.append(graph.work("sum-band", _from_tiles, tiles, *shared))
             continue
-        bands, folder = tuple(slices(even_edges(height, limit))), scratch.path
-        written = graph.reduce("staged", len, tiles(group[0], _stage, bands, folder, group[0]))
-        parts += [
-            graph.work("sum-band", _from_files, written, folder, group[0], band, *shared) for band in bands
+        row, folder = run.start, scratch.path
+        bands = tuple(slices(even_edges(heights[row], limit)))
+        writes = [
+            graph.work("residuals", _stage, *block, bands, folder, row, column)
+            for column, block in enumerate(blocks(row))
         ]
+        written = graph.reduce("staged", len, writes)
+        parts += [graph.work("sum-band", _from_files, written, folder, row, band, *shared) for band in bands]
     try:
         return graph.run([graph.reduce("merge-bands", merge, parts)])[0]
     finally:
@@ -100,19 +96,6 @@ def _columns_of(array: dask.array.Array, inside: np.ndarray) -> list[_Columns]:
         for position, own in found
         if own.max() >= 0
     ]
-
-
-def _groups(heights: Sequence[int], limit: int) -> list[list[int]]:
-    """Runs of chunks with at most `limit` rows together, or else one chunk."""
-    groups: list[list[int]] = []
-    total = limit
-    for number, height in enumerate(heights):
-        if total + height > limit:
-            groups.append([])
-            total = 0
-        groups[-1].append(number)
-        total += height
-    return groups
 
 
 def _tile(block: np.ndarray, local: np.ndarray) -> np.ndarray:

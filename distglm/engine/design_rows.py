@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,8 +64,14 @@ class Table:
         ]
         return dict(zip(self.columns, graph.run(reads), strict=True))
 
+    def read(self) -> Columns:
+        return self.head(self.n_obs)
+
+    def column(self, name: str) -> np.ndarray:
+        return Table({name: self.columns[name]}, self.n_obs).read()[name]
+
     def loaded(self) -> "Table":
-        return Table({name: Source.of(values) for name, values in self.head(self.n_obs).items()}, self.n_obs)
+        return Table({name: Source.of(values) for name, values in self.read().items()}, self.n_obs)
 
 
 def fits_in_memory(n_obs: int, n_columns: int) -> bool:
@@ -88,9 +95,14 @@ def _scan(function: Callable, merge: Callable, windows: Mapping[str, Window], sl
     return merge([function(_read(windows, slab), slab.stop - slab.start) for slab in slabs])
 
 
-def _pieces(columns: Columns, n_rows: int, n_columns: int) -> Iterator[tuple[slice, Columns]]:
-    for piece in slices(even_edges(n_rows, max(_PIECE_BYTES // (8 * max(n_columns, 8)), 4 * n_columns))):
-        yield piece, {name: values[piece] for name, values in columns.items()}
+def in_pieces(columns: Columns, n_rows: int, step: int) -> Iterator[tuple[Columns, int]]:
+    """Some rows at a time, as the arguments of a `Builder`."""
+    for piece in slices(even_edges(n_rows, step)):
+        yield {name: values[piece] for name, values in columns.items()}, piece.stop - piece.start
+
+
+def _piece_rows(n_columns: int) -> int:
+    return max(_PIECE_BYTES // (8 * max(n_columns, 8)), 4 * n_columns)
 
 
 @dataclass(frozen=True)
@@ -144,10 +156,10 @@ class _DesignWindow:
     windows: Mapping[str, Window]
 
     def pieces(self, slab: slice) -> Iterator[tuple[slice, Rows]]:
-        for piece, columns in _pieces(
-            _read(self.windows, slab), slab.stop - slab.start, self.basis.null.shape[1]
-        ):
-            yield piece, self.basis.rows(*self.build(columns, piece.stop - piece.start))
+        start, step = 0, _piece_rows(self.basis.null.shape[1])
+        for columns, n_rows in in_pieces(_read(self.windows, slab), slab.stop - slab.start, step):
+            yield slice(start, start + n_rows), self.basis.rows(*self.build(columns, n_rows))
+            start += n_rows
 
 
 DesignRows = HeldDesign | StreamedDesign
@@ -158,7 +170,7 @@ def design_rows(table: Table, build: Builder, constant: np.ndarray, basis: Basis
     with one_blas_thread():
         if not fits_in_memory(table.n_obs, constant.size):
             return StreamedDesign(basis or _streamed_basis(table, build, constant), table, build)
-        x, scale = build(table.head(table.n_obs), table.n_obs)
+        x, scale = build(table.read(), table.n_obs)
         basis = basis or _basis_of(x.copy(), scale, constant, orthonormal=True)
         return HeldDesign(basis, basis.rows(x, scale))
 
@@ -174,18 +186,15 @@ def _streamed_basis(table: Table, build: Builder, constant: np.ndarray) -> Basis
     pilot = _basis_of(*build(table.head(n_first), n_first), constant, orthonormal=False)
     if pilot.rank == constant.size and pilot.noise < 1e-12:
         return pilot
-    factor = table.scan("factoring the design", _Factoring(build, pilot.centring), merge_factors)
+    factor = factor_design(table, build, pilot.centring)
     return Basis.of(pilot.centring, factor, orthonormal=False)
 
 
-@dataclass(frozen=True)
-class _Factoring:
-    build: Builder
-    centring: Centring
+def factor_design(table: Table, build: Builder, centring: Centring) -> np.ndarray:
+    """The triangular factor of the centred design, by a blocked QR."""
+    return table.scan("factoring the design", partial(_factor_rows, build, centring), merge_factors)
 
-    def __call__(self, columns: Columns, n_rows: int) -> np.ndarray:
-        built = (
-            self.build(part, piece.stop - piece.start)
-            for piece, part in _pieces(columns, n_rows, self.centring.constant.size)
-        )
-        return merge_factors([triangular_factor(self.centring.apply(x, scale)) for x, scale in built])
+
+def _factor_rows(build: Builder, centring: Centring, columns: Columns, n_rows: int) -> np.ndarray:
+    pieces = in_pieces(columns, n_rows, _piece_rows(centring.constant.size))
+    return merge_factors([triangular_factor(centring.apply(*build(*piece))) for piece in pieces])

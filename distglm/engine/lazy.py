@@ -47,16 +47,8 @@ def per_observation(
                 blocks[number, *position] = (np.full, shape, np.nan)
             else:
                 reader = plan.reader(graph, strip.unindexed(), slab)
-                blocks[number, *position] = (
-                    _block,
-                    reader,
-                    design.window(graph, slab),
-                    slab,
-                    shape,
-                    solution,
-                    kernel,
-                    args,
-                )
+                window = design.window(graph, slab)
+                blocks[number, *position] = (_block, reader, window, slab, shape, solution, kernel, args)
     chunks = [[slab.stop - slab.start for slab in plan.slabs], *(np.diff(along).tolist() for along in edges)]
     return graph.array(name, blocks, chunks, keep_alive=summaries.scratch)
 

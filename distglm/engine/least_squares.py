@@ -65,35 +65,16 @@ def fit_rows(problem: Problem, plan: Plan, pattern_bytes: float) -> Summaries:
     """One pass of moments; then one by QR, over only the strips in which some outcome needs it."""
     scratch, design = Scratch(), problem.design
     keeper = Keeper.of(scratch, plan.n_outcomes)
-    graph, merge = Graph("least squares"), _BoundedMerge(pattern_bytes)
-    parts = graph.run(
-        [
-            graph.add(
-                "solve",
-                _solve,
-                reduce_rows(graph, "accumulate", plan, design, strip, merge.accumulate, merge),
-                strip,
-                design.basis.noise,
-                keeper,
-                None,
-            )
-            for strip in plan.strips
-        ]
-    )
+    graph, merge, solves = Graph("least squares"), _BoundedMerge(pattern_bytes), []
+    for strip in plan.strips:
+        sums = reduce_rows(graph, "accumulate", plan, design, strip, merge.accumulate, merge)
+        solves.append(graph.add("solve", _solve, sums, strip, design.basis.noise, keeper, None))
+    parts = graph.run(solves)
     graph, redone = Graph("residual pass"), {}
     for k, (strip, part) in enumerate(zip(plan.strips, parts, strict=True)):
         if isinstance(part, _Unfinished):
-            factored = reduce_rows(
-                graph,
-                "factor",
-                plan,
-                design,
-                strip,
-                _factor,
-                orthogonal.merge,
-                part.which,
-                part.moments.shift[part.which],
-            )
+            args = part.which, part.moments.shift[part.which]
+            factored = reduce_rows(graph, "factor", plan, design, strip, _factor, orthogonal.merge, *args)
             redone[k] = graph.add("solve", _solve, part.moments, strip, design.basis.noise, keeper, factored)
     for k, part in zip(redone, graph.run(list(redone.values())) if redone else [], strict=True):
         parts[k] = part

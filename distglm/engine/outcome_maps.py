@@ -1,7 +1,7 @@
 """Passes that read the outcomes and return a few named values for each."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,10 +13,7 @@ from distglm.engine.passes import Problem, reduce_rows
 from distglm.engine.plan import Reader, even_edges, make_plan, slices
 from distglm.engine.rechunk import in_panels
 from distglm.engine.source import Box, Source, Window
-from distglm.engine.summaries import Part, Summaries, select
-from distglm.kernels.status import Status
-
-Arrays = dict[str, np.ndarray]
+from distglm.engine.summaries import Arrays, Part, Summaries, on_grid, select
 
 _EFFORT = 4  # work per byte, relative to least squares
 _TILE_VALUES = 2**19  # at a time, since kernels make several float64 copies of what they are given
@@ -33,7 +30,7 @@ def map_panels(
 ) -> Arrays:
     """`kernel(y, *args)` on whole columns, or with `summaries`, `kernel(y, solution, *args)`.
 
-    Each array has a row for every outcome of the grid. Masked ones get NaN, or 0 in integers.
+    Each array has a row for every outcome, as from `on_grid`.
     """
     graph = Graph(phase)
     with in_panels(make_plan(source, mask, effort=2)) as plan:
@@ -45,7 +42,7 @@ def map_panels(
             tasks.append(
                 graph.work(phase.replace(" ", "-"), _on_panels, readers, plan.slabs[0], parts, kernel, shared)
             )
-        return _on_grid(source, zip(indices, graph.run(tasks), strict=True))
+        return on_grid(math.prod(source.shape[1:]), zip(indices, graph.run(tasks), strict=True))
 
 
 def _on_panels(
@@ -72,29 +69,19 @@ def map_split_rows(
     summaries: Summaries | None = None,
 ) -> Arrays:
     """As `map_panels`, for a plain reduction: `tally(rows, y, *args)`, `merge` in order, `finish(total, *args)`."""
-    (tally, merge, finish), plan, graph, tasks = steps, problem.plan(), Graph(phase), []
+    tally, merge, finish = steps
+    plan, graph, tasks = problem.plan(), Graph(phase), []
     for strip in plan.strips:
         own = args if summaries is None else (select(summaries.covering(strip.index), strip.index), *args)
         total = reduce_rows(graph, phase.replace(" ", "-"), plan, problem.design, strip, tally, merge, *own)
         tasks.append(graph.add("finish", _finish, finish, total, graph.share("arguments", own)))
     indices = (strip.index for strip in plan.strips)
-    return _on_grid(problem.source, zip(indices, graph.run(tasks), strict=True))
+    return on_grid(math.prod(problem.source.shape[1:]), zip(indices, graph.run(tasks), strict=True))
 
 
 def _finish(finish: Callable[..., Arrays], total: Any, args: tuple) -> Arrays:
     with np.errstate(all="ignore"):
         return finish(total, *args)
-
-
-def _on_grid(source: Source, results: Iterable[tuple[np.ndarray, Arrays]]) -> Arrays:
-    out: Arrays = {}
-    for index, arrays in results:
-        for name, values in arrays.items():
-            if name not in out:
-                masked = Status.MASKED if name == "status" else np.nan if values.dtype.kind == "f" else 0
-                out[name] = np.full((math.prod(source.shape[1:]), *values.shape[1:]), masked, values.dtype)
-            out[name][index] = values
-    return out
 
 
 @dataclass(frozen=True)

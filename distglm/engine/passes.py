@@ -39,6 +39,12 @@ class Problem:
     design: DesignRows
     own: Absorption | Layers | None = None
 
+    @property
+    def held(self) -> HeldDesign:
+        """The design of a problem whose rows can't be split."""
+        assert isinstance(self.design, HeldDesign)
+        return self.design
+
     def plan(self, effort: float = 1.0) -> Plan:
         return make_plan(self.source, self.mask, self.design.max_rows, effort)
 

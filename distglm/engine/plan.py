@@ -129,12 +129,8 @@ def make_plan(
     strips = list(strips_of(edges, mask))
     widest = math.prod(int(np.diff(along).max()) for along in edges)
     height = min(height, max(budget // (widest * source.itemsize), 1))
-    return Plan(
-        source,
-        strips,
-        slices(_merged(source.edges[0], height) if source.edges else even_edges(n_obs, height)),
-        read_whole,
-    )
+    slabs = slices(_merged(source.edges[0], height) if source.edges else even_edges(n_obs, height))
+    return Plan(source, strips, slabs, read_whole)
 
 
 def _is_one_chunk(source: Source) -> bool:
@@ -162,13 +158,20 @@ def even_edges(size: int, step: int) -> Edges:
     return tuple(size * k // count for k in range(count + 1))
 
 
+def runs_up_to(sizes: Sequence[int], limit: int) -> list[slice]:
+    """Runs of neighbours whose sizes add up to at most `limit`. A larger one is alone, but for empty ones."""
+    starts, total = [0], 0
+    for number, size in enumerate(sizes):
+        if total and size and total + size > limit:
+            starts.append(number)
+            total = 0
+        total += size
+    return slices((*starts, len(sizes))) if sizes else []
+
+
 def _merged(edges: Edges, limit: int) -> Edges:
     """Join neighbouring chunks up to `limit` long. A chunk is never split, or it would be read twice."""
-    out = [0]
-    for start, stop in itertools.pairwise(edges):
-        if stop - out[-1] > limit and start > out[-1]:
-            out.append(start)
-    return (*out, edges[-1])
+    return (0, *(edges[run.stop] for run in runs_up_to(np.diff(edges).tolist(), limit)))
 
 
 def _coarsened(source: Source, width: int) -> list[Edges]:

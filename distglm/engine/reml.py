@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from distglm.engine.design_rows import HeldDesign
 from distglm.engine.passes import Problem, fit_panels
 from distglm.engine.summaries import Summaries
 from distglm.kernels.basis import Rows
@@ -14,14 +13,8 @@ from distglm.kernels.reml_strata import Groups, fit_strata
 from distglm.kernels.solution import Solution
 
 
-def held_rows(problem: Problem) -> Rows:
-    assert isinstance(problem.design, HeldDesign)
-    return problem.design.rows
-
-
 def fit_reml(problem: Problem, model: Groups | Effects, effort: float) -> Summaries:
-    design = problem.design
-    assert isinstance(design, HeldDesign)
+    design = problem.held
     with problem.panels(effort) as plan:
         return fit_panels("REML fit", plan, design, effort, _panel_kernel, design.basis.noise, model)[0]
 
@@ -32,6 +25,5 @@ def _panel_kernel(rows: Rows, y: np.ndarray, noise: float, model: Groups | Effec
         sizes = len(model.free) + 1, len(model.z) * (len(model.z) + 1) // 2
         return refit(rows, y, start, fit_nested, model, sizes), None
     n_groups = int(model.codes.max()) + 1
-    return refit(
-        rows, y, start, fit_strata, model, (2, 1) if model.intercepts else (n_groups + 1, n_groups)
-    ), None
+    sizes = (2, 1) if model.intercepts else (n_groups + 1, n_groups)
+    return refit(rows, y, start, fit_strata, model, sizes), None

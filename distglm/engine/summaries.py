@@ -1,6 +1,6 @@
 """A fit's per-outcome summaries: in memory within a budget, and in scratch files beyond it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,12 +12,15 @@ import numpy as np
 
 from distglm import settings
 from distglm.engine.graph import Graph, one_blas_thread
-from distglm.engine.plan import even_edges, slices
+from distglm.engine.plan import even_edges, runs_up_to, slices
 from distglm.engine.scratch import Scratch, new_file, require_visible
 from distglm.kernels.solution import Solution
+from distglm.kernels.status import Status
 from distglm.storage.publication import Staging
 from distglm.storage.reading import OpenStore
 from distglm.storage.writing import write_arrays
+
+Arrays = dict[str, np.ndarray]
 
 _PIECE_OUTCOMES = 2**14
 _PIECE_BYTES, _PART_BYTES = 2**22, 2**26
@@ -131,19 +134,9 @@ class Summaries:
             )
         return results
 
-    def gather(
-        self, phase: str, size: int, function: Callable[..., dict[str, np.ndarray]], *args: Any
-    ) -> dict[str, np.ndarray]:
-        """The arrays that `function` names, over all `size` outcomes. Masked ones get NaN, or 0 in integers."""
-        out: dict[str, np.ndarray] = {}
-        for index, arrays in self.map(phase, _with_index, function, *args):
-            for name, values in arrays.items():
-                if name not in out:
-                    out[name] = np.full(
-                        (size, *values.shape[1:]), np.nan if values.dtype.kind == "f" else 0, values.dtype
-                    )
-                out[name][index] = values
-        return out
+    def gather(self, phase: str, size: int, function: Callable[..., Arrays], *args: Any) -> Arrays:
+        """The arrays that `function` names, `on_grid`."""
+        return on_grid(size, self.map(phase, _with_index, function, *args))
 
     def shared_root(self) -> np.ndarray:
         """The packed root of (Z'Z)^-1 for an outcome without gaps."""
@@ -196,16 +189,8 @@ class Summaries:
         )
 
 
-def _runs(parts: Sequence[Sized], limit: int) -> list[list[Sized]]:
-    """Neighbours of at most `limit` bytes together, or else one part."""
-    runs: list[list[Sized]] = []
-    total = limit + 1
-    for part in parts:
-        if (total := total + (size := part.nbytes)) > limit:
-            runs.append([])
-            total = size
-        runs[-1].append(part)
-    return runs
+def _runs(parts: list[Sized], limit: int) -> list[list[Sized]]:
+    return [parts[run] for run in runs_up_to([part.nbytes for part in parts], limit)]
 
 
 def select(parts: Sequence[Part], index: np.ndarray) -> Solution:
@@ -214,6 +199,18 @@ def select(parts: Sequence[Part], index: np.ndarray) -> Solution:
     return Solution.concatenate(
         [each.take(np.flatnonzero(np.isin(each["index"], index))) for each in solutions]
     ).in_order()
+
+
+def on_grid(size: int, pieces: Iterable[tuple[np.ndarray, Arrays]]) -> Arrays:
+    """Put arrays over some outcomes in their places among all. Others get NaN, 0 or the status MASKED."""
+    out: Arrays = {}
+    for index, arrays in pieces:
+        for name, values in arrays.items():
+            if name not in out:
+                masked = Status.MASKED if name == "status" else np.nan if values.dtype.kind == "f" else 0
+                out[name] = np.full((size, *values.shape[1:]), masked, values.dtype)
+            out[name][index] = values
+    return out
 
 
 def _piece(run: Sequence[Solution], which: slice | None) -> Solution:

@@ -13,7 +13,7 @@ from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError
 from distglm.kernels import contrasts, observations, robust
 from distglm.kernels.solution import Solution
-from distglm.kernels.status import TESTABLE, Status
+from distglm.kernels.status import TESTABLE
 from distglm.model import inference, summary
 from distglm.model.analyses.anova import anova
 from distglm.model.analyses.comparison import compare, goodness, vif
@@ -215,11 +215,7 @@ class Fit:
         self, phase: str, function: Callable[..., dict[str, np.ndarray]], *args: Any
     ) -> dict[str, np.ndarray]:
         """The arrays that `function(solution, *args)` names, each with a row for every outcome of the grid."""
-        arrays = self.summaries.gather(phase, self.specification.grid.size, _marked, function, *args)
-        masked = ~arrays.pop("fitted")
-        if "status" in arrays:
-            arrays["status"][masked] = Status.MASKED
-        return arrays
+        return self.summaries.gather(phase, self.specification.grid.size, function, *args)
 
     def per_observation(self, name: str, kernel: Callable[..., np.ndarray], *args: Any) -> xr.DataArray:
         """`kernel(rows, y, solution, *args)` as a lazy array shaped like the outcome."""
@@ -255,9 +251,3 @@ def _named(
     solution: Solution, name: str, function: Callable[..., np.ndarray], *args: Any
 ) -> dict[str, np.ndarray]:
     return {name: function(solution, *args)}
-
-
-def _marked(
-    solution: Solution, function: Callable[..., dict[str, np.ndarray]], *args: Any
-) -> dict[str, np.ndarray]:
-    return {**function(solution, *args), "fitted": np.ones(len(solution), bool)}

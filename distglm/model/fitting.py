@@ -194,10 +194,10 @@ class Model:
         return summaries, extras
 
     def _sandwich(self) -> tuple[Summaries, dict[str, xr.DataArray]]:
-        own, design = self.problem.own, self.problem.design
+        own = self.problem.own
         clusters = None if self.cluster is None else grouping.codes(self.data.table, self.cluster)
         sandwich = Sandwich(str(self.vcov), clusters, own if isinstance(own, Absorption) else None)
-        extras = grouping.cluster_extras(sandwich, design) if self.vcov == "CR2" else {}
+        extras = grouping.cluster_extras(sandwich, self.problem.held) if self.vcov == "CR2" else {}
         return fit_sandwich(self.problem, sandwich), extras
 
 

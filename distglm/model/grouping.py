@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from distglm.engine.design_rows import DesignRows, HeldDesign, Table
+from distglm.engine.design_rows import HeldDesign, Table
 from distglm.errors import DistGLMError, listing
 from distglm.kernels.absorption import Absorption
 from distglm.kernels.basis import Rows
@@ -23,9 +23,7 @@ _SAMPLED_ROWS = 200_000
 
 def codes(table: Table, name: str) -> np.ndarray:
     """Each row's group, numbered from 0. Rows without one are dropped anyway."""
-    return np.maximum(
-        pd.factorize(Table({name: table.columns[name]}, table.n_obs).head(table.n_obs)[name])[0], 0
-    )
+    return np.maximum(pd.factorize(table.column(name))[0], 0)
 
 
 def worth_absorbing(formula: Formula, variables: Variables) -> str | None:
@@ -48,7 +46,7 @@ def worth_absorbing(formula: Formula, variables: Variables) -> str | None:
 
 
 def _used_rows(data: ModelData, design: Design) -> np.ndarray | slice:
-    keep = RowFilter(design.weights).select(data.table.head(data.table.n_obs))[1]
+    keep = RowFilter(design.weights).select(data.table.read())[1]
     return slice(None) if keep is None else keep
 
 
@@ -99,9 +97,8 @@ def check_clusters(data: ModelData, design: Design, cluster: str, vcov: str | No
         )
 
 
-def cluster_extras(sandwich: Sandwich, design: DesignRows) -> dict[str, xr.DataArray]:
+def cluster_extras(sandwich: Sandwich, design: HeldDesign) -> dict[str, xr.DataArray]:
     """What a CR2 fit keeps of its rows, for the degrees of freedom of later tests."""
-    assert isinstance(design, HeldDesign)
     groups = [sandwich.clusters, *([sandwich.absorption.codes] if sandwich.absorption else [])]
     return {
         "cluster_design": xr.DataArray(np.vstack([design.rows.z, design.rows.scale]), dims=("column", "row")),

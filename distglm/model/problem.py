@@ -32,7 +32,7 @@ def make_problem(
         )
     own: absorption.Absorption | varying.Layers | None = None
     with one_blas_thread():
-        x, scale = design.build(table.head(table.n_obs), table.n_obs)
+        x, scale = design.build(table.read(), table.n_obs)
         if formula.absorbed:
             own = absorption.Absorption(grouping.codes(table, formula.absorbed))
             x, found = own.design(x, scale)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from distglm.engine.design_rows import Columns, Table
+from distglm.engine.design_rows import Columns, Table, in_pieces
 from distglm.errors import DistGLMError
 from distglm.kernels.basis import Basis, merge_factors, triangular_factor
 from distglm.kernels.contrasts import Contrast
@@ -58,8 +58,7 @@ def _shares_columns(inner: Design, outer: Design) -> bool:
 def _joint_factor(models: list[tuple[Design, Basis]], columns: Columns, n_rows: int) -> np.ndarray:
     """The triangular factor of both bases side by side, built a bounded number of rows at a time."""
     step, factors = max(2**21 // sum(design.n_columns for design, _ in models), 1024), []
-    for start in range(0, n_rows, step):
-        some = {name: values[start : start + step] for name, values in columns.items()}
-        z = [basis.rows(*design.build(some, min(step, n_rows - start))).z for design, basis in models]
+    for piece in in_pieces(columns, n_rows, step):
+        z = [basis.rows(*design.build(*piece)).z for design, basis in models]
         factors.append(triangular_factor(np.vstack(z)))
     return merge_factors(factors)

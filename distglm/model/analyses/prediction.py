@@ -76,7 +76,7 @@ def predict(fit: "Fit", new_data: Data, level: float = 0.95, *, dim: str | None 
         if fit.features & WALD or (is_weighted(fit) and not weights)
         else 6
     )
-    names, columns = _NAMES[:n_names], _with_fitted_labels(design, table.head(table.n_obs))
+    names, columns = _NAMES[:n_names], _with_fitted_labels(design, table.read())
     predictor = _Predictor(replace(design, weights=None), specification.basis, weights, level)
     if 8 * table.n_obs * (len(names) * grid.size + design.n_columns) <= settings.block_bytes():
         arrays: dict[str, Any] = fit.gather(

@@ -135,7 +135,7 @@ def _choose(model: Model, levels: Sequence | None) -> _Test:
             "Each outcome was compared with zero by the Wilcoxon signed-rank test, without its zeros."
         )
         return _Test("Wilcoxon signed-rank", "V", "location", description, rank_tests.signed_rank)
-    columns, used = RowFilter(None).select(table.head(table.n_obs))
+    columns, used = RowFilter(None).select(table.read())
     values = design.formula.predictors[name].expression.evaluate(columns, design.states)
     if name in design.levels:
         return _of_groups(name, values, _chosen(design.levels[name], levels), used)

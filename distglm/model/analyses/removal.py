@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from distglm.engine.design_rows import Columns, design_rows
+from distglm.engine.design_rows import Columns, design_rows, in_pieces
 from distglm.engine.lazy import per_observation
-from distglm.engine.plan import even_edges, slices
 from distglm.errors import DistGLMError, listing, unknown
 from distglm.kernels import removal
 from distglm.kernels.basis import Basis, Centring, merge_factors
@@ -121,9 +120,8 @@ class _Survey:
 
     def _pieces(self, table: Columns, n_rows: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         step = max(_PIECE_VALUES // self.design.n_columns, 4 * self.columns.size)
-        for piece in slices(even_edges(n_rows, step)):
-            part = {name: values[piece] for name, values in table.items()}
-            x, scale = self.design.build(part, piece.stop - piece.start)
+        for piece in in_pieces(table, n_rows, step):
+            x, scale = self.design.build(*piece)
             sums = np.append(np.count_nonzero(scale), x.sum(axis=1))
             yield sums, merge_factors([np.vstack([scale > 0, x[self.columns]]).T])
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from distglm.engine.design_rows import HeldDesign, Table
+from distglm.engine.design_rows import Table
 from distglm.engine.outcome_maps import Bundled, map_panels
 from distglm.engine.source import Source
 from distglm.errors import DistGLMError, listing, unknown
@@ -93,8 +93,8 @@ def rm_anova(
     complete = np.asarray((slots >= 0).all(axis=1))
     table = _subject_table(bound.table, subjects, complete)
     design, counts = learn_design(parsed, table, None, bound.declared, True)
-    held = make_problem(replace(bound, table=table), design, None, True).design
-    assert isinstance(held, HeldDesign) and counts is not None
+    held = make_problem(replace(bound, table=table), design, None, True).held
+    assert counts is not None
     if counts.used <= held.basis.rank:
         raise DistGLMError(
             f"Only {counts.used} of {len(slots)} subjects have every cell and predictor, which leaves no degrees "
@@ -215,7 +215,7 @@ def _check_sizes(sizes: Mapping[str, int]) -> None:
 def _subject_table(table: Table, subjects: pd.Categorical, kept: np.ndarray) -> Table:
     """The predictors, with one row for each subject that is kept."""
     columns = {}
-    for name, values in table.head(table.n_obs).items():
+    for name, values in table.read().items():
         codes = pd.Series(pd.factorize(_blanked(values))[0])
         groups = codes.groupby(subjects, observed=True)
         if (varies := codes.where(codes >= 0).groupby(subjects, observed=True).nunique() > 1).any():
@@ -229,7 +229,7 @@ def _subject_table(table: Table, subjects: pd.Categorical, kept: np.ndarray) -> 
 
 def _refuse_uncentred(design: Design, table: Table) -> None:
     """Type III tests the other effects where the covariates are 0, which may be far from every subject."""
-    columns = RowFilter(None).select(table.head(table.n_obs))[0]
+    columns = RowFilter(None).select(table.read())[0]
     for name, predictor in design.formula.predictors.items():
         if name not in design.levels:
             values = np.asarray(predictor.expression.evaluate(columns, design.states), float)

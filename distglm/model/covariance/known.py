@@ -109,7 +109,7 @@ class Covariance(SharedShape):
     def estimate(
         self, data: "ModelData", design: "Design", problem: Problem
     ) -> tuple[Summaries, dict[str, xr.DataArray]]:
-        held = layout.held(problem)
+        held = problem.held
         used = np.flatnonzero(held.rows.scale)
         if self.ar is not None and self.whiten and not self.variances:
             return self._autoregressive(data, problem, used, self.ar), {}
@@ -121,7 +121,7 @@ class Covariance(SharedShape):
 
     def _autoregressive(self, data: "ModelData", problem: Problem, used: np.ndarray, rho: float) -> Summaries:
         """Through the inverse, which is banded however slowly the correlation decays."""
-        held, timeline = layout.held(problem), layout.timeline(data, used, self.by, self.time)[0]
+        held, timeline = problem.held, layout.timeline(data, used, self.by, self.time)[0]
         series = Series.of(timeline, 1, held.rows, held.basis.noise)
         known = Minimum(np.arctanh([[rho]]), np.zeros((1, 1, 1)), np.ones(1, bool))
         with problem.panels(self.effort) as plan:

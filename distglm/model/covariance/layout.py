@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from distglm.engine.design_rows import HeldDesign, Table
-from distglm.engine.passes import Problem
 from distglm.errors import DistGLMError
 from distglm.kernels.autoregression import Timeline
 
@@ -29,17 +27,8 @@ def check_flag(model: str, option: str, value: object) -> None:
         raise DistGLMError(f"{model}'s {option} must be True or False; got {value!r}.")
 
 
-def held(problem: Problem) -> HeldDesign:
-    assert isinstance(problem.design, HeldDesign)
-    return problem.design
-
-
-def column(data: "ModelData", name: str) -> np.ndarray:
-    return Table({name: data.table.columns[name]}, data.table.n_obs).head(data.table.n_obs)[name]
-
-
 def numbers(data: "ModelData", name: str, used: np.ndarray) -> np.ndarray:
-    values = column(data, name)[used]
+    values = data.table.column(name)[used]
     if values.dtype.kind not in "iuf" or not np.isfinite(values).all():
         raise DistGLMError(f"{name!r} must hold finite numbers.")
     return values.astype(float)
@@ -47,7 +36,7 @@ def numbers(data: "ModelData", name: str, used: np.ndarray) -> np.ndarray:
 
 def levels(data: "ModelData", name: str, used: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """The codes of the rows `used`, and the levels that occur in them, in their declared or sorted order."""
-    codes, found = pd.factorize(column(data, name)[used], sort=True)
+    codes, found = pd.factorize(data.table.column(name)[used], sort=True)
     declared = {level: k for k, level in enumerate(data.declared.get(name, ()))}
     order = np.argsort([declared.get(level, len(declared)) for level in found], kind="stable")
     labels = [f"{level:.15g}" if isinstance(level, float) else str(level) for level in found[order]]
@@ -58,7 +47,7 @@ def runs(data: "ModelData", by: str | None) -> np.ndarray:
     """Each row's run. A row without one is dropped, and leaves a gap in the run of the row before it."""
     if by is None:
         return np.zeros(data.table.n_obs, np.int64)
-    codes = pd.factorize(column(data, by))[0]
+    codes = pd.factorize(data.table.column(by))[0]
     return codes[np.maximum.accumulate(np.where(codes >= 0, np.arange(codes.size), 0))].astype(np.int64)
 
 

@@ -137,7 +137,7 @@ class ReML(SharedShape):
     def estimate(
         self, data: "ModelData", design: "Design", problem: Problem
     ) -> tuple[Summaries, dict[str, xr.DataArray]]:
-        held = layout.held(problem)
+        held = problem.held
         used = np.flatnonzero(held.rows.scale)
         ready, own = self._ready_made(data, used), self._given(data, used)
         if clash := sorted(ready.keys() & own.keys()):

@@ -75,7 +75,7 @@ class AR(ErrorModel):
     def estimate(
         self, data: "ModelData", design: "Design", problem: Problem
     ) -> tuple[Summaries, dict[str, xr.DataArray]]:
-        held = layout.held(problem)
+        held = problem.held
         timeline, step = layout.timeline(data, np.flatnonzero(held.rows.scale), self.by, self.time)
         if (longest := np.unique(timeline.run, return_counts=True)[1].max()) <= self.p:
             raise DistGLMError(

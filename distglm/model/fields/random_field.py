@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from distglm.engine.summaries import on_grid
 from distglm.errors import DistGLMError, DistGLMWarning, listing
 from distglm.kernels import euler
 from distglm.kernels.clusters import find_peaks, label_clusters
@@ -127,7 +128,7 @@ def rft(
         "n_searched": inside.size,
     }
     attrs["methods"] = _methods(attrs, on_mesh, mask is not None, np.ptp(df.clip(max=1e10)) > 0, unfit)
-    spread = grid.dataset({name: _spread(values, inside, grid.size) for name, values in arrays.items()})
+    spread = grid.dataset(on_grid(grid.size, [(inside, arrays)]))
     return result.assign({name: spread[name].variable for name in arrays}).assign_attrs(attrs)
 
 
@@ -173,12 +174,6 @@ def _peak_fdr(
         shares = field.expected(p[peaks], resels) / field.expected(threshold, resels)
     out[peaks] = _fdr(np.minimum(shares, 1))
     return out
-
-
-def _spread(values: np.ndarray, inside: np.ndarray, size: int) -> np.ndarray:
-    whole = np.full(size, np.nan if values.dtype.kind == "f" else 0, values.dtype)
-    whole[inside] = values
-    return whole
 
 
 def _methods(attrs: dict[str, Any], on_mesh: bool, masked: bool, df_differ: bool, unfit: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from distglm import settings
-from distglm.engine.design_rows import Builder, Columns, HeldDesign, Table, _Factoring, design_rows
+from distglm.engine.design_rows import Builder, Columns, HeldDesign, Table, design_rows, factor_design
 from distglm.engine.graph import one_blas_thread
 from distglm.engine.least_squares import fit_least_squares
 from distglm.engine.passes import Problem
@@ -29,7 +29,7 @@ def dependence_in(design: Design, table: Table, basis: Basis) -> np.ndarray:
     if basis.rank == design.n_columns:
         return np.empty((basis.rank, 0))
     with one_blas_thread():
-        factor = _factor(table, design.build_shared, basis.centring)
+        factor = factor_design(table, design.build_shared, basis.centring)
         return dependence_of(basis, merge_factors([factor, np.diag(design.layers[basis.centring.order] > 0)]))
 
 
@@ -85,7 +85,7 @@ def fit_batch(design: Design, data: ModelData, mask: np.ndarray) -> tuple[Summar
         if not design.formula.has_layers:
             problem = Problem(data.outcome, mask, design_rows(table, build, constant, basis))
         else:
-            held = HeldDesign(basis, basis.rows(*build(table.head(table.n_obs), table.n_obs)))
+            held = HeldDesign(basis, basis.rows(*build(table.read(), table.n_obs)))
             of_column = np.pad(own := layers[layers > 0], (size - own.size, 0))
             problem = Problem(
                 data.outcome, mask, held, Layers(of_column, bool(design.formula.varying_weights))
@@ -105,11 +105,7 @@ def _factored(design: Design, table: Table) -> tuple[Centring, np.ndarray]:
     sizes = np.linalg.svd(factor / np.maximum(np.linalg.norm(factor, axis=0), 1e-300), compute_uv=False)
     if (sizes * _PILOT_CONDITION > sizes[0]).sum() == size - design.constant.any():
         return centring, factor
-    return centring, _factor(table, build, centring)
-
-
-def _factor(table: Table, build: Builder, centring: Centring) -> np.ndarray:
-    return table.scan("factoring the design", _Factoring(build, centring), merge_factors)
+    return centring, factor_design(table, build, centring)
 
 
 @dataclass(frozen=True)

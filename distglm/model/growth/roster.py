@@ -115,7 +115,7 @@ def id_names(data: ModelData) -> tuple[str, ...]:
 
 
 def sums_of(table: Table, ids: Ids) -> dict[str, int]:
-    columns = table.head(table.n_obs) if table.n_obs <= _MOST_SUMMED_ROWS else {}
+    columns = table.read() if table.n_obs <= _MOST_SUMMED_ROWS else {}
     hashes = {"": ids.keys, **{name: _mixed(ids.keys, _hashed(each)) for name, each in columns.items()}}
     return {name: int(each.sum()) for name, each in hashes.items()}
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
-from distglm.engine.design_rows import HeldDesign
 from distglm.engine.passes import Problem, fit_panels
 from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError
@@ -65,8 +64,7 @@ class Variances(ErrorModel):
     def estimate(
         self, data: "ModelData", design: "Design", problem: Problem
     ) -> tuple[Summaries, dict[str, xr.DataArray]]:
-        held = problem.design
-        assert isinstance(held, HeldDesign)
+        held = problem.held
         with problem.panels(self.effort) as plan:
             arguments = (known_variances.fit_panel, held.basis.noise, self.between)
             return fit_panels("group model", plan, held, self.effort, *arguments)[0], {}

@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from distglm.engine.passes import Problem
-from distglm.engine.reml import fit_reml, held_rows
+from distglm.engine.reml import fit_reml
 from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError
 from distglm.kernels.contrasts import Contrast, Null
@@ -68,7 +68,7 @@ class RandomEffects(ErrorModel):
         groupings = [term.codes(data) for term in self._expanded]
         if (name := data.variables.subject_id(data.dim)) is None:
             return groupings
-        keep = RowFilter(None).select(data.table.head(data.table.n_obs))[1]
+        keep = RowFilter(None).select(data.table.read())[1]
         ids = pd.factorize(np.asarray(data.variables[name].values))[0]
         used = (ids >= 0) & (True if keep is None else keep)
         return [codes for codes in groupings if not used.any() or lies_within(codes[used], ids[used])]
@@ -76,7 +76,7 @@ class RandomEffects(ErrorModel):
     def estimate(
         self, data: ModelData, design: Design, problem: Problem
     ) -> tuple[Summaries, dict[str, xr.DataArray]]:
-        rows = held_rows(problem)
+        rows = problem.held.rows
         structure = build(self._expanded, data, rows.scale)
         effects = structure.effects
         q = np.ascontiguousarray(rows.z[:, effects.order])

@@ -116,7 +116,7 @@ def lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
 def _correlated_sets(term: Term, data: ModelData) -> list[tuple[list[str], np.ndarray]]:
     table = data.table
     design = learn_design(term.effects, table, None, data.declared, thorough=True)[0]
-    columns = design.build(table.head(table.n_obs), table.n_obs)[0]
+    columns = design.build(table.read(), table.n_obs)[0]
     if term.correlated:
         return [(design.names, columns)]
     if design.levels:

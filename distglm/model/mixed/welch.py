@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from distglm.engine.passes import Problem
-from distglm.engine.reml import fit_reml, held_rows
+from distglm.engine.reml import fit_reml
 from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError, listing
 from distglm.kernels.contrasts import Contrast, Null
@@ -63,9 +63,9 @@ class Welch(ErrorModel):
     def estimate(
         self, data: ModelData, design: Design, problem: Problem
     ) -> tuple[Summaries, dict[str, xr.DataArray]]:
-        rows = held_rows(problem)
+        rows = problem.held.rows
         used = np.flatnonzero(rows.scale)
-        own, found = pd.factorize(data.table.head(data.table.n_obs)[self.by][used])
+        own, found = pd.factorize(data.table.column(self.by)[used])
         levels = found.tolist()
         if not 2 <= len(levels) <= _MOST_GROUPS:
             raise DistGLMError(f"Welch needs 2 to {_MOST_GROUPS} groups, but {self.by!r} has {len(levels)}.")

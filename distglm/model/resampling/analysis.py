@@ -14,6 +14,7 @@ from distglm.engine.design_rows import HeldDesign
 from distglm.engine.graph import one_blas_thread
 from distglm.engine.passes import Problem
 from distglm.engine.permutation import Shuffler
+from distglm.engine.summaries import on_grid
 from distglm.errors import DistGLMError, DistGLMWarning, listing
 from distglm.kernels import null_counts
 from distglm.kernels.absorption import Absorption
@@ -96,12 +97,8 @@ def analyse(fit: "Fit", request: Request) -> xr.Dataset:
     attrs |= {"n_shuffles": scheme.n_shuffles, "pareto": fitted_tail}
     attrs["correction"] = wording.correction(name, attrs["null_scale"], request.step_down, fitted_tail)
     attrs["methods"] = wording.methods({**result.attrs, **attrs}, gaps, test.robust is not None)
-    whole = {
-        key: np.full(grid.size, 0 if key == "cluster" else np.nan, each.dtype) for key, each in arrays.items()
-    }
-    for key, each in arrays.items():
-        whole[key][inside] = each
-    variables = {key: each.variable for key, each in grid.dataset(whole).data_vars.items()}
+    whole = grid.dataset(on_grid(grid.size, [(inside, arrays)]))
+    variables = {key: each.variable for key, each in whole.data_vars.items()}
     return result.assign(variables).assign(null_max=("shuffle", null_max)).assign_attrs(attrs)
 
 

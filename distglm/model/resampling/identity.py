@@ -32,7 +32,7 @@ def identity(
     statistic: MapStatistic | None,
 ) -> dict[str, Any]:
     """All but the outcomes' values and the settings that a result records."""
-    shuffles, columns = scheme.shuffles, data.table.head(data.table.n_obs)
+    shuffles, columns = scheme.shuffles, data.table.read()
     predictors = [
         pd.util.hash_array(values.astype(float if values.dtype.kind in "biuf" else object))
         for _, values in sorted(columns.items())
