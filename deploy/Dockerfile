@@ -5,11 +5,7 @@ ENV NUMBA_CACHE_DIR=/var/cache/distglm MPLCONFIGDIR=/tmp/matplotlib PYTHONUNBUFF
 
 COPY pyproject.toml README.md /src/
 COPY distglm /src/distglm
-# Numba's cache may go by the sources' times, of which an image keeps only whole seconds.
-RUN pip install --no-cache-dir "/src[kubernetes,s3]" \
-    && kernels=$(python -c "import distglm.kernels as k; print(*k.__path__)") \
-    && touch -d 2020-01-01 "$kernels"/*.py \
-    && python -m compileall -q "$kernels"
+RUN pip install --no-cache-dir "/src[kubernetes,s3]"
 
 # Compile the kernels of least squares, robust fits and permutation tests. The cache stays writable for
 # any user, since other analyses and other processors add to it.

@@ -8,7 +8,7 @@ import numpy as np
 
 from distglm.kernels.basis import Rows
 from distglm.kernels.gaps import bit_words, distinct, pattern_grams
-from distglm.kernels.jit import jit, leaf
+from distglm.kernels.jit import leaf
 from distglm.kernels.products import BLOCK, add_product, aligned_zeros, padded
 from distglm.kernels.triangular import dot
 from distglm.kernels.vectors import LANES, load, splat, store, where_nan
@@ -61,7 +61,9 @@ def accumulate(rows: Rows, y: np.ndarray, admit: Callable[[int], None] = _any_si
     """
     y = numeric(y).view()
     y.flags.writeable = False  # one compiled version serves writable and read-only data
-    shift = _first_values(y, rows.scale) if rows.centred else np.zeros(y.shape[1])
+    shift = np.zeros(y.shape[1])
+    if rows.centred:
+        _find_first_values(y, rows.scale, shift)
     cross, squares, bits = _products(rows.z, rows.scale, y, shift)
     gaps, pattern = distinct(bits.T)
     count = rows.count - np.bitwise_count(gaps).sum(axis=1, dtype=np.int64)
@@ -117,10 +119,11 @@ def _add_shifted(
             total_cross[j, k] += cross[j, k] + moved[j] * own[k * (k + 1) // 2]
 
 
-@jit
-def _first_values(y: np.ndarray, scale: np.ndarray) -> np.ndarray:
+@leaf
+def _find_first_values(y: np.ndarray, scale: np.ndarray, first: np.ndarray) -> None:
     """Each outcome's first finite value: a shift that leaves a constant outcome exactly zero."""
-    first = np.full(y.shape[1], np.nan)
+    for j in range(first.size):
+        first[j] = np.nan
     for i in range(len(y)):
         if scale[i] > 0:
             lacking = 0
@@ -131,7 +134,6 @@ def _first_values(y: np.ndarray, scale: np.ndarray) -> np.ndarray:
                 break
     for j in range(first.size):
         first[j] = first[j] if abs(first[j]) < np.inf else 0.0
-    return first
 
 
 @leaf
@@ -161,7 +163,6 @@ def _widen(
         store(sums, 2, left + j, bits)
 
 
-@jit
 def _products(
     z: np.ndarray, scale: np.ndarray, y: np.ndarray, shift: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -171,8 +172,7 @@ def _products(
     """
     n_obs, n_outcomes = y.shape
     cross, sums = aligned_zeros(len(z), padded(n_outcomes)), aligned_zeros(3, padded(n_outcomes))
-    for j in range(n_outcomes):
-        sums[0, j] = shift[j]
+    sums[0, :n_outcomes] = shift
     gaps = np.zeros(((n_obs + 63) // 64, n_outcomes), np.uint64)
     _sweep(z, scale, y, aligned_zeros(_TILE_ROWS, BLOCK), np.zeros(_TILE_ROWS), cross, sums, gaps)
     return cross[:, :n_outcomes], sums[1, :n_outcomes].copy(), gaps
