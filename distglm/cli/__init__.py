@@ -15,6 +15,7 @@ from importlib import import_module
 
 from distglm import DistGLMError, DistGLMWarning, __version__
 from distglm.cli import commands
+from distglm.cli.options import may_connect
 
 
 class Terminated(KeyboardInterrupt):
@@ -50,7 +51,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Exit codes: 0 done, 2 refused, 69 no cluster, 75 worth retrying, 130 and 143 stopped."""
-    args = build_parser().parse_args(argv)
+    return _execute(build_parser().parse_args(argv))
+
+
+def _execute(args: argparse.Namespace) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", DistGLMWarning)
@@ -73,6 +77,10 @@ def entry() -> None:
     """Run as a process. Collecting garbage among the libraries' many objects would slow start-up and exit."""
     gc.set_threshold(200_000, 50, 100)
     signal.signal(signal.SIGTERM, _terminate)
-    code = main()
+    args = build_parser().parse_args()
+    if not may_connect(args):
+        # Dask and xarray would spend a tenth of a second importing it, only to find no client.
+        sys.modules["distributed"] = None  # type: ignore[assignment]
+    code = _execute(args)
     gc.freeze()
     sys.exit(code)

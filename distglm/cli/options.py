@@ -13,6 +13,11 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
     where.add_argument("--scheduler", metavar="ADDRESS", help="use a running Dask scheduler")
 
 
+def may_connect(args: argparse.Namespace) -> bool:
+    """Whether a command's options name a cluster, or it reads job files, which can."""
+    return any(getattr(args, option, None) is not None for option in ("workers", "scheduler", "reads_jobs"))
+
+
 @contextmanager
 def cluster(args: argparse.Namespace) -> Iterator[None]:
     if args.workers is None and args.scheduler is None:

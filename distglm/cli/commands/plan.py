@@ -14,6 +14,7 @@ _OWN_OPTIONS = ("shuffles", "statistic", "workers", "threads", "memory")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(reads_jobs=True)
     parser.add_argument("data", help="a job file; or with a formula, a store's path or URL, or a table")
     parser.add_argument("formula", nargs="?", help='such as "y ~ age + sex"')
     add_table_arguments(parser)

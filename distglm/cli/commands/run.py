@@ -23,6 +23,7 @@ _FORESEEN = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(reads_jobs=True)
     parser.add_argument("job", help="a TOML file")
     parser.add_argument("--force", action="store_true", help="compute everything again")
     parser.add_argument(
