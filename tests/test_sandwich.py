@@ -96,7 +96,9 @@ def test_cr2_and_its_degrees_of_freedom(n_families, fixed, tmp_path):
             df, inflation = eta - q + 1, max(inflation - 0.02, 1)
             guard = stats.f.sf(wald * df / eta / inflation, q, df * min(left, 1) ** 0.6)
             usual = stats.f.sf(wald * df / eta, q, df)
-            assert_allclose([result.df, result.p], [df, max(usual, guard / 1.05)], rtol=1e-8)
+            level = 2 * stats.t.sf(stats.t.isf(0.025, df) / inflation**0.5, df * min(left, 1) ** 0.6)
+            expected = max(usual, guard / 1.05) if level > 0.0575 else usual
+            assert_allclose([result.df, result.p], [df, expected], rtol=1e-8)
 
 
 def test_cr2_of_single_rows_is_hc2():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from distglm.kernels import triangular
+from distglm.kernels import distributions, triangular
 from distglm.kernels.basis import Rows
 from distglm.kernels.cautious_nulls import GuardedNull, WidenedNull
 from distglm.kernels.clustering import cluster_rows, effective_df
@@ -14,6 +14,7 @@ from distglm.kernels.status import Status
 
 _VANISHED = 1e-11  # of the classical variance
 _SLIGHT = 0.02  # of CR2's variance
+_TOLERATED_LEVEL = 0.0575  # of a t test at .05
 
 
 def sandwich_null(solution: Solution, contrast: Contrast, sandwich: Sandwich, rows: Rows | None) -> Null:
@@ -29,7 +30,7 @@ def sandwich_null(solution: Solution, contrast: Contrast, sandwich: Sandwich, ro
         df = np.where(eta > k - 1, eta - k + 1, np.nan)
         factor, inflation = df / eta, np.maximum(inflation - _SLIGHT, 1)
         # Losing all the df that the theory says was needlessly conservative in simulations.
-        guard = WidenedNull(df * np.minimum(left, 1) ** 0.6, inflation)
+        guard = _if_it_matters(WidenedNull(df * np.minimum(left, 1) ** 0.6, inflation), df)
     # Residuals that are all zero where the contrast looks would make any effect infinitely significant.
     own, classical = (
         triangular.variances(roots.table, contrast.weights)[roots.pattern]
@@ -37,6 +38,12 @@ def sandwich_null(solution: Solution, contrast: Contrast, sandwich: Sandwich, ro
     )
     df = np.where((own < _VANISHED * classical).any(axis=1), np.nan, df)
     return ExactNull(df, factor) if guard is None else GuardedNull(df, guard, factor)
+
+
+def _if_it_matters(guard: WidenedNull, df: np.ndarray) -> WidenedNull:
+    """Most designs keep the textbook's p exactly, which their users can check against other programs."""
+    matters = guard.log_p(distributions.t_quantile(0.05, df)) > np.log(_TOLERATED_LEVEL)
+    return WidenedNull(np.where(matters, guard.df, df), np.where(matters, guard.inflation, 1))
 
 
 def _effective_df(solution: Solution, contrast: Contrast, sandwich: Sandwich, rows: Rows) -> np.ndarray:

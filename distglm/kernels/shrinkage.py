@@ -11,6 +11,7 @@ from distglm.kernels.status import Status, testable
 
 _FLOOR = 1e-5  # of the median, so that a few variances near 0 don't dominate the logs
 _SLIGHT, _SLIGHT_SHARE = 0.02, 0.05  # a standard error of the prior's variance of logs that changes nothing
+_ENOUGH = 2500  # the sum of the squared df, from which on limma's tests kept their level in simulations
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Prior:
         noise, fourth = (np.average(special.polygamma(k, halves), weights=counts) for k in (1, 3))
         excess = max(logs.var(ddof=1) - noise, 0)
         error = math.sqrt((fourth + 2 * (excess + noise) ** 2) / (logs.size - 1))
-        excess += (allowance := max(error - _SLIGHT - _SLIGHT_SHARE * excess, 0))
+        excess += (allowance := max(error - _SLIGHT - _SLIGHT_SHARE * excess, 0) * (df @ df < _ENOUGH))
         if excess <= 0:
             return cls(float(variances.mean()), math.inf, float(df.sum()), False)
         half = _inverse_trigamma(excess)

@@ -23,7 +23,7 @@ CORRECTIONS = {
 _PLURALS = {"voxel": "voxels", "vertex": "vertices", "grayordinate": "grayordinates", "region": "regions"}
 _CLUSTER_DF = {
     "CR1": "one fewer degrees of freedom than clusters",
-    "CR2": "Satterthwaite's degrees of freedom",
+    "CR2": "Satterthwaite's degrees of freedom, with p-values widened if the clusters are few and very unequal",
 }
 _SIDES = {"two-sided": "two-sided ", "greater": "one-sided (greater) ", "less": "one-sided (less) "}
 
