@@ -13,6 +13,7 @@ import xarray as xr
 from distglm.errors import DistGLMError
 
 ATTRIBUTE = "geometry"
+WORLD = ("x_mm", "y_mm", "z_mm")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -147,7 +148,7 @@ def places(geometry: Masked) -> dict[str, np.ndarray]:
     if isinstance(geometry, Volume | Grayordinates) or (
         isinstance(geometry, Surface) and geometry.points is not None
     ):
-        place |= zip(("x_mm", "y_mm", "z_mm"), geometry.world().T, strict=True)
+        place |= zip(WORLD, geometry.world().T, strict=True)
     return place
 
 

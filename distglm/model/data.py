@@ -87,7 +87,7 @@ def with_varying(formula: Formula, variables: Variables, weights: str | None) ->
     varying = tuple(name for name, each in formula.predictors.items() if varies(each.expression))
     for name in varying:
         predictor = formula.predictors[name]
-        if predictor.coding or any(node.kind == "learned" for node in predictor.expression.walk()):
+        if predictor.coding or predictor.expression.learned:
             raise DistGLMError(
                 f"{name} differs by outcome, so it can't be a factor, centred or a spline in the formula."
             )
@@ -159,7 +159,7 @@ def _arithmetic(text: str, variables: Variables) -> Expression:
     expression = (
         Expression("variable", text) if text in variables else checked(syntax_tree(text.replace("^", "**")))
     )
-    if not expression.variables or any(node.kind == "learned" for node in expression.walk()):
+    if not expression.variables or expression.learned:
         raise DistGLMError(f"{text!r} must be a variable, or arithmetic on variables such as 1 / variance.")
     return expression
 

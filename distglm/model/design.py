@@ -16,48 +16,11 @@ from formulaic.transforms.contrasts import TreatmentContrasts
 from distglm.engine.design_rows import Columns
 from distglm.errors import DistGLMError, listing
 from distglm.model.formula import Formula, parse
+from distglm.model.row_filter import RowFilter
 from distglm.model.transforms import LEARNED
 
 Product = tuple[tuple[str, bool], ...]
 """Predictors whose columns are multiplied, each with whether it is coded by contrasts (not indicators)."""
-
-
-def is_missing(values: np.ndarray) -> np.ndarray | None:
-    """Which values are missing, or None if none is. Empty text is missing."""
-    if values.dtype.kind == "f":
-        missing = np.isnan(values) if values.size and np.isnan(values.max()) else None
-    else:
-        missing = pd.isna(values) | (values == "") if values.dtype.kind in "OUT" else None
-    return missing if missing is not None and missing.any() else None
-
-
-@dataclass(frozen=True)
-class RowFilter:
-    """Drops the rows with a missing predictor, or with a weight that is missing or zero."""
-
-    weights: str | None
-
-    def dropped(self, columns: Columns) -> dict[str, np.ndarray]:
-        """The rows that each variable rules out."""
-        out = {
-            name: missing for name, values in columns.items() if (missing := is_missing(values)) is not None
-        }
-        if self.weights is not None:
-            weights = columns[self.weights]
-            if (bad := (weights < 0) | (weights == np.inf)).any():
-                raise DistGLMError(
-                    f"Weights must be finite and not negative, but {self.weights!r} holds {weights[bad][0]}."
-                )
-            if not (weights > 0).all():
-                out[self.weights] = ~(weights > 0)
-        return out
-
-    def select(self, columns: Columns) -> tuple[Columns, np.ndarray | None]:
-        """The rows that are used, and which they are (None: all)."""
-        if not (dropped := self.dropped(columns)):
-            return columns, None
-        keep = ~np.logical_or.reduce(list(dropped.values()))
-        return {name: values[keep] for name, values in columns.items()}, keep
 
 
 @dataclass(frozen=True)
@@ -124,6 +87,11 @@ class Design:
         formula = formula.absorbing(record["absorbed"]) if record["absorbed"] else formula
         return cls(formula, record["weights"], levels, record["states"], products, record["means"], orders)
 
+    @property
+    def any_weights(self) -> str | None:
+        """The weights, whether or not they differ by outcome."""
+        return self.weights or self.formula.varying_weights
+
     @cached_property
     def term_names(self) -> list[str]:
         return [":".join(term) or "Intercept" for term in self.formula.terms]
@@ -137,6 +105,9 @@ class Design:
         return {
             product: slice(end - size, end) for product, size, end in zip(products, sizes, ends, strict=True)
         }
+
+    def columns_of(self, term: int) -> list[int]:
+        return [k for product in self.products[term] for k in range(self.n_columns)[self.spans[product]]]
 
     @property
     def n_columns(self) -> int:

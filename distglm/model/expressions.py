@@ -61,6 +61,11 @@ class Expression:
         return [node.name for node in self.walk() if node.kind == "variable"]
 
     @property
+    def learned(self) -> list["Expression"]:
+        """The transforms in it that learn from the data, innermost first."""
+        return [node for node in self.walk() if node.kind == "learned"]
+
+    @property
     def used_as_numbers(self) -> list[str]:
         """The variables that are not just compared with text, or passed on as they are."""
         compares_text = self.kind == "comparison" and any(

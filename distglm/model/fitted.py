@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from distglm.engine.lazy import per_observation
+from distglm.engine.passes import Problem
 from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError
 from distglm.kernels import contrasts, observations, robust
@@ -24,6 +25,7 @@ from distglm.model.analyses.marginal import means, pairwise
 from distglm.model.analyses.moderation import moderate
 from distglm.model.analyses.prediction import predict
 from distglm.model.analyses.removal import remove
+from distglm.model.data import ModelData
 from distglm.model.fields.random_field import rft, smoothness
 from distglm.model.hypothesis import resolve
 from distglm.model.origin import Origin
@@ -183,10 +185,7 @@ class Fit:
 
     def __repr__(self) -> str:
         specification = self.specification
-        sizes = ", ".join(
-            f"{dim}: {size}"
-            for dim, size in zip(specification.grid.dims, specification.grid.shape, strict=True)
-        )
+        sizes = ", ".join(f"{dim}: {size}" for dim, size in specification.grid.sizes.items())
         size = f"{specification.rows.used} rows, {sizes or 'one outcome'}"
         return f"<distglm.Fit {self.formula!r}: {specification.estimator}, {size}>"
 
@@ -217,16 +216,20 @@ class Fit:
         """The arrays that `function(solution, *args)` names, each with a row for every outcome of the grid."""
         return self.summaries.gather(phase, self.specification.grid.size, function, *args)
 
+    def inputs(self) -> tuple[ModelData, Problem]:
+        """The data that were fitted, for the analyses that read them again."""
+        return self.origin.data(self.specification, self.summaries)
+
     def per_observation(self, name: str, kernel: Callable[..., np.ndarray], *args: Any) -> xr.DataArray:
         """`kernel(rows, y, solution, *args)` as a lazy array shaped like the outcome."""
-        data, problem = self.origin.data(self.specification, self.summaries)
+        data, problem = self.inputs()
         return data.like_outcome(per_observation(name, problem, self.summaries, kernel, *args), name)
 
     @property
     def _observations(self) -> Any:
         if self.specification.errors is not None:
             return self.specification.errors.observations(self)
-        return self.origin.data(self.specification, self.summaries)[1].own or observations
+        return self.inputs()[1].own or observations
 
     @property
     def _terms(self) -> dict[str, list[str]]:

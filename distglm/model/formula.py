@@ -174,11 +174,7 @@ def _outcomes(terms: list[tuple]) -> dict[str, Expression]:
     outcomes = {}
     for term in terms:
         predictor = _predictor(term[0]) if len(term) == 1 else None
-        if (
-            not predictor
-            or predictor.coding
-            or any(node.kind == "learned" for node in predictor.expression.walk())
-        ):
+        if not predictor or predictor.coding or predictor.expression.learned:
             raise DistGLMError(
                 "An outcome must be a variable, or arithmetic on variables such as log(y) or I(a - b)."
             )

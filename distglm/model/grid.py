@@ -1,7 +1,7 @@
 """The outcomes' own dimensions and coordinates, which every result carries."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 import xarray as xr
 
 from distglm.errors import DistGLMError, listing
+from distglm.geometry import geometry_of, without_geometry
 from distglm.kernels.status import Status
 
+TEST_DIMS = ("term", "pair", "statistic")  # tell apart a result's tests of one outcome
 _RESULT_NAMES = {
     "term",
     "effect",
@@ -68,6 +70,10 @@ class Grid:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.dims, self.shape, strict=True))
+
     def coords_on(self, dims: Sequence[str]) -> xr.Coordinates:
         return self.labels.drop_vars(
             [name for name, each in self.labels.coords.items() if not set(each.dims) <= set(dims)]
@@ -102,6 +108,29 @@ class Grid:
         key = name if name in _RESULT_NAMES else "stat"  # a dimension may well be called n or sigma
         return self.dataset({key: values}, along)[key].rename(name).assign_attrs(self.labels.attrs)
 
+    def require_free(self, names: Collection[str]) -> None:
+        """Refuse if an analysis can't add variables of these names."""
+        if clash := set(names) & {*self.dims, *self.labels.coords}:
+            raise DistGLMError(
+                f"The result has a variable named {listing(clash)}, so rename that dimension or coordinate."
+            )
+
+    def without(self, dim: str) -> "Grid":
+        """What is left once an analysis has used up a dimension."""
+        labels = self.labels.drop_vars(
+            [name for name, each in self.labels.coords.items() if dim in each.dims]
+        )
+        if geometry_of(labels) is None:
+            labels = without_geometry(labels)
+        rest = {other: size for other, size in self.sizes.items() if other != dim}
+        return Grid(tuple(rest), tuple(rest.values()), labels)
+
+    def mask_at(self, index: np.ndarray) -> np.ndarray:
+        """True at these flat positions."""
+        mask = np.zeros(self.shape, bool)
+        mask.flat[index] = True
+        return mask
+
     def mask(self, mask: Any) -> np.ndarray:
         """A mask as booleans on this grid, matched by its labels."""
         if not isinstance(mask, xr.DataArray):
@@ -113,7 +142,7 @@ class Grid:
                 f"The mask has the dimensions {mask.dims}, but the outcomes have {self.dims}. "
                 "To drop single values, set them to NaN."
             )
-        for name, size in zip(self.dims, self.shape, strict=True):
+        for name, size in self.sizes.items():
             if mask.sizes.get(name, size) != size:
                 raise DistGLMError(
                     f"The mask has {mask.sizes[name]} entries along {name!r}, but the outcome has {size}."
@@ -123,7 +152,7 @@ class Grid:
                 if not (given.is_unique and own.isin(given).all()):
                     raise DistGLMError(f"The mask's {name!r} coordinate differs from the outcome's.")
                 mask = mask.isel({name: given.get_indexer(own)})
-        values = mask.variable.compute().set_dims(dict(zip(self.dims, self.shape, strict=True))).values
+        values = mask.variable.compute().set_dims(self.sizes).values
         if values.dtype.kind not in "biuf" or not (np.isin(values, (0, 1)) | np.isnan(values)).all():
             raise DistGLMError("The mask must hold only True and False (or 1 and 0). Threshold it first.")
         if not (values == 1).any():

@@ -12,8 +12,9 @@ from distglm.kernels.absorption import Absorption
 from distglm.kernels.basis import Rows
 from distglm.kernels.sandwich import Sandwich
 from distglm.model.data import ModelData
-from distglm.model.design import Design, RowFilter
+from distglm.model.design import Design
 from distglm.model.formula import Formula
+from distglm.model.row_filter import RowFilter
 from distglm.model.survey import looks_numeric
 from distglm.model.variables import Variables
 
@@ -31,9 +32,8 @@ def worth_absorbing(formula: Formula, variables: Variables) -> str | None:
     counts = {}
     for name, predictor in formula.predictors.items():
         variable = predictor.expression.name
-        if predictor.expression.kind != "variable" or [term for term in formula.terms if name in term] != [
-            (name,)
-        ]:
+        alone = [term for term in formula.terms if name in term] == [(name,)]
+        if predictor.expression.kind != "variable" or not alone:
             continue
         column = variables[variable]
         if column.size > _MOST_EXPANDED_LEVELS and (predictor.coding or column.dtype.kind in "OUST"):
@@ -50,8 +50,11 @@ def _used_rows(data: ModelData, design: Design) -> np.ndarray | slice:
     return slice(None) if keep is None else keep
 
 
-def _nested(inner: np.ndarray, outer: np.ndarray) -> bool:
-    return bool((pd.Series(outer).groupby(inner).nunique() <= 1).all())
+def lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
+    """Whether each group of `inner` is inside one of `outer`. Both are codes."""
+    home = np.empty(inner.max(initial=0) + 1, outer.dtype)
+    home[inner] = outer
+    return bool((home[inner] == outer).all())
 
 
 def has_own_effects(design: Design, variable: str) -> bool:
@@ -68,14 +71,14 @@ def refuse_repeated_ids(data: ModelData, design: Design, groupings: list[np.ndar
     name = data.variables.subject_id(data.dim)
     if name is None or has_own_effects(design, name):
         return
-    ids = pd.Series(
-        np.asarray(data.variables[name].values)[-data.table.n_obs :]
-    )  # an update's rows are the last
+    # An update's rows are the last.
+    ids = pd.Series(np.asarray(data.variables[name].values)[-data.table.n_obs :])
     if ids.is_unique:
         return
     used = _used_rows(data, design)
     ids = ids[used]
-    if any(_nested(ids.to_numpy(), groups[used]) for groups in groupings):
+    subjects, known = pd.factorize(ids.dropna())[0], ids.notna().to_numpy()
+    if any(lies_within(subjects, groups[used][known]) for groups in groupings):
         return
     if len(repeated := ids[ids.duplicated()].dropna().unique()):
         raise DistGLMError(
@@ -90,7 +93,7 @@ def check_clusters(data: ModelData, design: Design, cluster: str, vcov: str | No
     clusters = codes(data.table, cluster)[used]
     if clusters.min() == clusters.max():
         raise DistGLMError(f"Clustered errors need at least two clusters, but {cluster!r} has one.")
-    if vcov == "CR2" and absorbed and not _nested(codes(data.table, absorbed)[used], clusters):
+    if vcov == "CR2" and absorbed and not lies_within(codes(data.table, absorbed)[used], clusters):
         raise DistGLMError(
             f"CR2 needs each level of the absorbed {absorbed!r} to lie in one cluster of {cluster!r}. "
             "Use vcov='CR1', or absorb=False with the factor in the formula."

@@ -109,7 +109,7 @@ def _formula(text: str | None, own: Sequence[Specification], constants: Sequence
     formulas = [each.design.formula for each in own]
     alike: dict[str, list] = {
         "outcomes": [", ".join(each.outcomes) for each in formulas],
-        "weights": [each.design.weights or each.design.formula.varying_weights for each in own],
+        "weights": [each.design.any_weights for each in own],
         "variables that differ by outcome": [
             (sorted(each.varying), each.varying_weights) for each in formulas
         ],

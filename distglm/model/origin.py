@@ -99,8 +99,7 @@ class Origin:
 
 def agreement(specification: Specification, solution: Solution, data: ModelData) -> np.ndarray:
     """For each outcome of a least-squares `solution`, whether the data give it again."""
-    mask = np.zeros(specification.grid.shape, bool)
-    mask.flat[solution["index"]] = True
+    mask = specification.grid.mask_at(solution["index"])
     again = fit_least_squares(make_problem(data, specification.design, mask, False, specification.basis))
     now = _signature(select(again.parts, solution["index"]), False)
     return _agreement(_signature(solution, False), now, specification)

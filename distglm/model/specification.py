@@ -61,7 +61,7 @@ class Specification:
         if self.robust is not None:
             textbook = "" if self.robust.leverage else ", no leverage adjustment"
             return f"robust regression ({self.robust.psi}, tuning {self.robust.cutoff:g}{textbook})"
-        weighted = self.design.weights or self.design.formula.varying_weights
+        weighted = self.design.any_weights
         clustered = f" clustered by {self.cluster}" if self.cluster else ""
         errors = f" with {self.vcov} errors{clustered}" if self.vcov else ""
         return f"{'weighted' if weighted else 'ordinary'} least squares{errors}"

@@ -42,7 +42,7 @@ def _values(solution: Solution) -> dict[str, np.ndarray]:
 def _header(fit: "Fit") -> list[str]:
     specification = fit.specification
     design, rows = specification.design, specification.rows
-    formula, weights = design.formula, design.weights or design.formula.varying_weights
+    formula, weights = design.formula, design.any_weights
     estimator = specification.estimator + (f", weights {weights}" if weights else "")
     lines = [
         f"Formula:   {fit.formula}",
@@ -157,7 +157,7 @@ def _all_but_the_mean(fit: "Fit") -> Hypothesis:
 def _overview(fit: "Fit", values: dict[str, np.ndarray]) -> list[str]:
     specification = fit.specification
     grid, status = specification.grid, values.pop("status")
-    shape = " x ".join(f"{dim} {size}" for dim, size in zip(grid.dims, grid.shape, strict=True))
+    shape = " x ".join(f"{dim} {size}" for dim, size in grid.sizes.items())
     counts = ", ".join(
         f"{count} {_status_name(code)}" for code, count in enumerate(np.bincount(status)) if count
     )

@@ -14,9 +14,10 @@ from distglm.engine.design_rows import Columns, Table
 from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError, listing
 from distglm.kernels.solution import Solution
-from distglm.model.design import Design, RowFilter, not_finite
+from distglm.model.design import Design, not_finite
 from distglm.model.expressions import Expression
 from distglm.model.formula import Formula, Predictor
+from distglm.model.row_filter import RowFilter
 from distglm.model.transforms import LEARNED
 
 MAX_COLUMNS = 5000
@@ -64,8 +65,8 @@ def learn_design(
     factors = {name: each for name, each in formula.shared.items() if _is_factor(each, table, declared)}
     require_numbers(formula, table, weights)
     states: dict[str, Any] = {}
-    for node in (node for each in formula.shared.values() for node in each.expression.walk()):
-        if node.kind == "learned" and node.text not in states:
+    for node in (node for each in formula.shared.values() for node in each.expression.learned):
+        if node.text not in states:
             states[node.text] = _learn(node, table, weights, states)
     if not (thorough or factors or weights):
         return Design.of(formula, weights, {}, states), None

@@ -79,8 +79,7 @@ def update(fit: "Fit", data: Data, *, all_new: bool = False) -> "Fit":
     specification, summaries = replace(old, grid=grid, absent_chunks=absent), fit.summaries
     new.warn_of_absent_chunks()
 
-    mask = np.zeros(grid.shape, bool)
-    mask.flat[census.index] = True
+    mask = grid.mask_at(census.index)
     if (fitted := batch.fit_batch(design, new, mask)) is None:  # every new row is dropped
         rows = rows or look_through(new.table, design.weights, {}, {}).counts(new.table)
         roster = Roster.union([old.roster, roster], old.roster.batches)

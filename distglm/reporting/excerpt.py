@@ -118,9 +118,7 @@ def part_of(fit: Fit, index: np.ndarray) -> tuple[Fit, ModelData]:
     """The fit of some outcomes, and its data. A loaded fit then checks those outcomes alone for changes."""
     summaries, origin = Summaries.of([select(fit.summaries.covering(index), index)]), replace(fit.origin)
     data, problem = origin.data(fit.specification, summaries)
-    mask = np.zeros(fit.specification.grid.shape, bool)
-    mask.flat[index] = True
-    origin.bound = data, replace(problem, mask=mask)
+    origin.bound = data, replace(problem, mask=fit.specification.grid.mask_at(index))
     return Fit(fit.specification, summaries, fit.extras, origin), data
 
 

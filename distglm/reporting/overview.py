@@ -66,7 +66,7 @@ class Overview:
         facts = [("Estimator", specification.estimator)]
         optional = {
             "Variances": "moderated by empirical Bayes" if "moderated" in self.fit.features else None,
-            "Weights": design.weights or design.formula.varying_weights,
+            "Weights": design.any_weights,
             "Absorbed": design.formula.absorbed,
             "By outcome": ", ".join(filter(None, [*design.formula.varying, design.formula.varying_weights])),
         }
@@ -75,9 +75,7 @@ class Overview:
             ("Observations", f"{self.n_used:,}" + (f" of {rows.total:,}" if self.n_used < rows.total else ""))
         )
         if grid.dims:
-            shape = " \u00d7 ".join(
-                f"{dim} {size:,}" for dim, size in zip(grid.dims, grid.shape, strict=True)
-            )
+            shape = " \u00d7 ".join(f"{dim} {size:,}" for dim, size in grid.sizes.items())
             facts.append(
                 (
                     "Outcomes",

@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 import pandas as pd
 
-_WORLD = ("x_mm", "y_mm", "z_mm")
+from distglm.geometry import WORLD
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 def place_text(places: pd.DataFrame) -> str:
     """The first row of `Family.where`."""
     cells = {
-        str(name): (text if name in _WORLD else label_text)(column.iloc[0])
+        str(name): (text if name in WORLD else label_text)(column.iloc[0])
         for name, column in places.dropna(axis=1).items()
     }
-    world = [cells.pop(name) for name in _WORLD if name in cells]
+    world = [cells.pop(name) for name in WORLD if name in cells]
     parts = [f"{name} {cell}" for name, cell in cells.items()]
     return ", ".join([*parts, *([f"({', '.join(world)}) mm"] if world else [])])
 

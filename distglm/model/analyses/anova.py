@@ -48,12 +48,9 @@ def anova(fit: "Fit", type: int | str = 2) -> xr.Dataset:
     if wald := bool(fit.features & WALD):
         arrays = side_by_side([wald_test(fit, _hypothesis(fit, number, term)) for term in terms])
     elif number == 1:
-        arrays = fit.gather("testing", _table, [dropping_steps(design, basis, terms, [])])
-    elif number == 2:
-        steps = [dropping_steps(design, basis, [term], terms_given(design, number, term)) for term in terms]
-        arrays = fit.gather("testing", _table, steps)
+        arrays = fit.gather("testing", _table, [_dropping_steps(design, basis, terms, [])])
     else:
-        arrays = fit.gather("testing", _table, [marginal_steps(design, basis, term) for term in terms])
+        arrays = fit.gather("testing", _table, [steps_of(design, basis, number, term) for term in terms])
     name, adjusted = _TYPES[number]
     methods = f"Each term was tested by {'a Wald' if wald else 'an'} F test {adjusted} (Type {name})."
     if design.formula.absorbed:
@@ -64,19 +61,27 @@ def anova(fit: "Fit", type: int | str = 2) -> xr.Dataset:
 
 def check_request(design: Design, type: int | str) -> tuple[int, list[int]]:
     """The type as a number, and the terms to test."""
-    numbers = [number for number, (name, _) in _TYPES.items() if str(type).upper() in (str(number), name)]
-    if not numbers:
-        raise DistGLMError(f"The type of an ANOVA must be 1, 2 or 3; got {type!r}.")
+    number = type_number(type)
     if not (terms := [k for k, term in enumerate(design.formula.terms) if term]):
         raise DistGLMError("The model has no terms for an ANOVA. To test its mean, test 'Intercept'.")
-    return numbers[0], terms
+    return number, terms
 
 
-def columns_of(design: Design, term: int) -> list[int]:
-    return [k for product in design.products[term] for k in range(design.n_columns)[design.spans[product]]]
+def type_number(type: int | str) -> int:
+    for number, (name, _) in _TYPES.items():
+        if str(type).upper() in (str(number), name):
+            return number
+    raise DistGLMError(f"The type of an ANOVA must be 1, 2 or 3; got {type!r}.")
 
 
-def terms_given(design: Design, number: int, term: int) -> list[int]:
+def steps_of(design: Design, basis: Basis, number: int, term: int) -> Steps:
+    """What gives one term's sum of squares of Type I, II or III."""
+    if number == 3:
+        return _marginal_steps(design, basis, term)
+    return _dropping_steps(design, basis, [term], _terms_given(design, number, term))
+
+
+def _terms_given(design: Design, number: int, term: int) -> list[int]:
     """The terms that are left out when a term gets its test of Type I or II."""
     terms = design.formula.terms
     if number == 1:
@@ -91,7 +96,7 @@ def _constraints(
     groups = {**dict.fromkeys(given[::-1], GIVEN), **{term: tested.index(term) for term in tested[::-1]}}
     columns, group = (
         np.array(
-            [(column, each) for term, each in groups.items() for column in columns_of(design, term)[::-1]],
+            [(column, each) for term, each in groups.items() for column in design.columns_of(term)[::-1]],
             int,
         )
         .reshape(-1, 2)
@@ -102,12 +107,12 @@ def _constraints(
     return mix @ zeroed, group[positions]
 
 
-def dropping_steps(design: Design, basis: Basis, tested: Sequence[int], given: Sequence[int]) -> Steps:
+def _dropping_steps(design: Design, basis: Basis, tested: Sequence[int], given: Sequence[int]) -> Steps:
     weights, group = _constraints(design, basis, tested, given)
     return Steps(Contrast.of(basis, weights).orthonormal(), group, len(tested))
 
 
-def marginal_steps(design: Design, basis: Basis, term: int) -> Steps:
+def _marginal_steps(design: Design, basis: Basis, term: int) -> Steps:
     effects = estimable_effects(design, basis, term)
     weights = np.linalg.solve(
         np.linalg.cholesky(effects.products), np.vstack([effects.containing, effects.own])
@@ -128,7 +133,7 @@ def _hypothesis(fit: "Fit", number: int, term: int) -> np.ndarray:
     design, basis = fit.specification.design, fit.specification.basis
     if number == 3:
         return estimable_type_three(design, basis, term)
-    weights, group = _constraints(design, basis, [term], terms_given(design, number, term))
+    weights, group = _constraints(design, basis, [term], _terms_given(design, number, term))
     own, given = weights[group != GIVEN], weights[group == GIVEN]
     if not (len(own) and len(given)):
         return own

@@ -13,9 +13,8 @@ from distglm.kernels.sequential import Steps, estimable_combinations
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
 from distglm.model import inference
-from distglm.model.analyses.anova import columns_of
 from distglm.model.analyses.nesting import constraints
-from distglm.model.analyses.results import WALD, attributes, f_tests, is_weighted, status_of, wald_test
+from distglm.model.analyses.results import WALD, attributes, f_tests, status_of, wald_test
 
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
@@ -46,7 +45,7 @@ def goodness(fit: "Fit") -> xr.Dataset:
         )
     log_weights: float | np.ndarray = rows.log_weights
     gaps = (np.isfinite(arrays["loglik"]) & (arrays["n"] < rows.used)).any()
-    if formula.varying_weights or (is_weighted(fit) and gaps):
+    if formula.varying_weights or (specification.design.any_weights and gaps):
         logs = xr.ufuncs.log(fit.weights).sum(specification.dim)
         log_weights = logs.transpose(*specification.grid.dims).values.ravel()
     arrays["loglik"] += log_weights / 2
@@ -144,7 +143,7 @@ def _check_same_rows(small: "Fit", large: "Fit") -> None:
     _require_same(list(a.design.formula.outcomes) == list(b.design.formula.outcomes), "different outcomes")
     same_grid = (a.grid.dims, a.grid.shape) == (b.grid.dims, b.grid.shape)
     _require_same(same_grid and a.grid.labels.equals(b.grid.labels), "different dimensions or coordinates")
-    weights = {each.design.weights or each.design.formula.varying_weights for each in (a, b)}
+    weights = {each.design.any_weights for each in (a, b)}
     _require_same(len(weights) == 1, "different weights")
     if a.design.formula.absorbed != b.design.formula.absorbed:
         raise DistGLMError(
@@ -189,7 +188,7 @@ def vif(fit: "Fit") -> xr.Dataset:
         raise DistGLMError(
             f"Variance inflation is infinite: the design has rank {basis.rank} with {design.n_columns} columns."
         )
-    columns = [columns_of(design, term) for term in range(1, len(design.formula.terms))]
+    columns = [design.columns_of(term) for term in range(1, len(design.formula.terms))]
     arrays = fit.gather("measuring collinearity", _inflation, basis, columns)
     methods = "Collinearity was measured by each term's generalised variance inflation factor (Fox and Monette 1992)."
     attrs = attributes(fit, "variance inflation", "each term", methods, moderated=False)

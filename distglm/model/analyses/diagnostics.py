@@ -52,7 +52,7 @@ def diagnostics(fit: "Fit") -> xr.Dataset:
     ``outlier`` (`max_studentized`, with Bonferroni's correction over the observations).
     """
     fit.require("diagnostics", "weights", "sandwich", "moderated")
-    _, problem = fit.origin.data(fit.specification, fit.summaries)
+    _, problem = fit.inputs()
     design, summaries = problem.design, fit.summaries
     # A streamed design has so many rows for each column that its residuals are as good as independent.
     redundancy = Redundancy.of(design.rows) if isinstance(design, HeldDesign) else Redundancy()

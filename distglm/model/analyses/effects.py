@@ -8,7 +8,7 @@ import xarray as xr
 from distglm.kernels.contrasts import Contrast
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status
-from distglm.model.analyses.results import attributes, is_weighted
+from distglm.model.analyses.results import attributes
 from distglm.model.hypothesis import resolve
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def effect_size(fit: "Fit", h: Any) -> xr.Dataset:
     hypothesis = resolve(h, specification.design, specification.basis)
     contrast = Contrast.of(specification.basis, hypothesis.weights, hypothesis.target)
     arrays = fit.gather("measuring effects", _sizes, contrast, hypothesis.joint)
-    if is_weighted(fit):
+    if specification.design.any_weights:
         arrays.pop("cohens_d", None)
     methods = (
         "Partial eta squared is the effect's sum of squares over itself plus the residual sum of squares."

@@ -10,7 +10,6 @@ from distglm.engine.design_rows import HeldDesign
 from distglm.engine.outcome_maps import Bundled, map_panels, map_split_rows
 from distglm.engine.passes import Problem
 from distglm.errors import DistGLMError, listing, unknown
-from distglm.geometry import geometry_of, without_geometry
 from distglm.kernels import multivariate
 from distglm.kernels.basis import Basis
 from distglm.kernels.contrasts import Contrast
@@ -71,7 +70,7 @@ def manova(
     over = _responses_dim(over, grid)
     axis = grid.dims.index(over)
     matrix = _transform(transform, grid, over, specification.rows.used - basis.rank)
-    _, problem = fit.origin.data(specification, fit.summaries)
+    _, problem = fit.inputs()
     mask = None if problem.mask is None else np.asarray(problem.mask.all(axis=axis))
     if mask is not None and not mask.any():
         raise DistGLMError(f"The mask leaves no outcome with all its responses along {over!r}.")
@@ -103,7 +102,7 @@ def manova(
     }
     if transform is not None:
         attrs["transform"] = matrix.T.tolist()
-    return without_dimension(grid, over).dataset(arrays, along, attrs)
+    return grid.without(over).dataset(arrays, along, attrs)
 
 
 def hypotheses_of(
@@ -118,12 +117,7 @@ def hypotheses_of(
         if not isinstance(h, str) or (term := find_term(h.strip(), design)) is None or term not in terms:
             raise unknown("term for a test by type", h, [design.term_names[k] for k in terms])
         terms = [term]
-    steps = [
-        anova.marginal_steps(design, basis, term)
-        if number == 3
-        else anova.dropping_steps(design, basis, [term], anova.terms_given(design, number, term))
-        for term in terms
-    ]
+    steps = [anova.steps_of(design, basis, number, term) for term in terms]
     return steps, f"{h or 'each term'} (Type {'I' * number})", [design.term_names[k] for k in terms]
 
 
@@ -141,7 +135,7 @@ def _responses_dim(over: str | None, grid: Grid) -> str:
 
 def _transform(transform: Any, grid: Grid, over: str, df: int) -> np.ndarray:
     """M', with a column for each response."""
-    size = grid.shape[grid.dims.index(over)]
+    size = grid.sizes[over]
     if isinstance(transform, str):
         if transform not in _TRANSFORMS:
             raise unknown("transform", transform, _TRANSFORMS)
@@ -184,11 +178,3 @@ def _given_matrix(transform: Any, labels: pd.Index | None, over: str, size: int)
     if not (np.isfinite(matrix).all() and matrix.any()) or len(independent_rows(matrix)) < len(matrix):
         raise DistGLMError("The transform's columns must be finite and linearly independent.")
     return np.ascontiguousarray(matrix)
-
-
-def without_dimension(grid: Grid, over: str) -> Grid:
-    labels = grid.labels.drop_vars([name for name, each in grid.labels.coords.items() if over in each.dims])
-    if geometry_of(labels) is None:
-        labels = without_geometry(labels)
-    rest = {dim: size for dim, size in zip(grid.dims, grid.shape, strict=True) if dim != over}
-    return Grid(tuple(rest), tuple(rest.values()), labels)

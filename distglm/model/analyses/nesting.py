@@ -28,7 +28,7 @@ def constraints(small: "Fit", large: "Fit") -> Contrast:
             "With an absorbed factor or covariates that differ by outcome, the larger model must have every "
             f"column of the smaller, but {large.formula!r} lacks some of {small.formula!r}."
         )
-    tables = [fit.origin.data(fit.specification, fit.summaries)[0].table for fit in (small, large)]
+    tables = [fit.inputs()[0].table for fit in (small, large)]
     both = Table({**tables[0].columns, **tables[1].columns}, tables[1].n_obs)
     models = [(outer, basis), (inner, small.specification.basis)]
     factor = both.scan("comparing the designs", partial(_joint_factor, models), merge_factors)

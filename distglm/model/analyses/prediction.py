@@ -23,8 +23,9 @@ from distglm.kernels.distributions import t_quantile
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import testable
 from distglm.model.analyses.reference_grid import matching_level
-from distglm.model.analyses.results import WALD, attributes, check_level, is_weighted
-from distglm.model.design import Design, RowFilter
+from distglm.model.analyses.results import WALD, attributes, check_level
+from distglm.model.design import Design
+from distglm.model.row_filter import RowFilter
 from distglm.model.survey import is_text
 from distglm.model.variables import Data, Variables, numbers_or_text
 
@@ -73,7 +74,7 @@ def predict(fit: "Fit", new_data: Data, level: float = 0.95, *, dim: str | None 
         2
         if fit.features & {"robust", "clustered", "covariance"}
         else 4
-        if fit.features & WALD or (is_weighted(fit) and not weights)
+        if fit.features & WALD or (design.any_weights and not weights)
         else 6
     )
     names, columns = _NAMES[:n_names], _with_fitted_labels(design, table.read())

@@ -13,11 +13,11 @@ from distglm import settings
 from distglm.engine.outcome_maps import map_panels
 from distglm.errors import DistGLMError, listing, unknown
 from distglm.kernels import rank_nulls, rank_tests
-from distglm.model.design import RowFilter
 from distglm.model.expressions import Expression
 from distglm.model.fitting import Model
 from distglm.model.formula import parse
 from distglm.model.inference import ALTERNATIVES
+from distglm.model.row_filter import RowFilter
 from distglm.model.variables import Data
 
 _BYTES_PER_ROW = 16  # of the block size: sorting holds a few copies of a whole column

@@ -46,7 +46,7 @@ def remove(fit: "Fit", terms: str | Sequence[str]) -> xr.Dataset:
     design, basis = specification.design, specification.basis
     chosen = chosen_terms(terms, design)
     names = [design.term_names[term] for term in chosen]
-    data, problem = fit.origin.data(specification, fit.summaries)
+    data, problem = fit.inputs()
     nuisance, slopes, needed = _nuisance(data, design, basis, chosen)
 
     size = len(slopes)

@@ -16,11 +16,12 @@ from distglm.engine.source import Source
 from distglm.errors import DistGLMError, listing, unknown
 from distglm.kernels import repeated
 from distglm.model.analyses import anova
-from distglm.model.analyses.manova import without_dimension
 from distglm.model.data import ModelData, bind, with_varying
-from distglm.model.design import Design, RowFilter, is_missing
+from distglm.model.design import Design
 from distglm.model.formula import Formula, parse
+from distglm.model.grid import Grid
 from distglm.model.problem import make_problem
+from distglm.model.row_filter import RowFilter, is_missing
 from distglm.model.survey import learn_design
 from distglm.model.variables import Data, Variables
 
@@ -88,7 +89,7 @@ def rm_anova(
     in_dims = [name for name in factors if name in bound.grid.dims]
     in_rows = [name for name in factors if name not in in_dims]
     subjects, slots, sizes = _arrange(bound, subject, in_rows)
-    sizes |= {name: bound.grid.shape[bound.grid.dims.index(name)] for name in in_dims}
+    sizes |= {name: bound.grid.sizes[name] for name in in_dims}
     _check_sizes(sizes)
     complete = np.asarray((slots >= 0).all(axis=1))
     table = _subject_table(bound.table, subjects, complete)
@@ -100,15 +101,12 @@ def rm_anova(
             f"Only {counts.used} of {len(slots)} subjects have every cell and predictor, which leaves no degrees "
             f"of freedom for the error of {formula!r}."
         )
-    number = anova.check_request(design, type)[0] if len(parsed.terms) > 1 else _type_alone(type)
+    number = anova.type_number(type)
+    if len(parsed.terms) == 1:  # without between-subject terms, the types agree
+        number = 3
     if number == 3:
         _refuse_uncentred(design, table)
-    steps = [
-        anova.marginal_steps(design, held.basis, term)
-        if number == 3
-        else anova.dropping_steps(design, held.basis, [term], anova.terms_given(design, number, term))
-        for term in range(len(parsed.terms))
-    ]
+    steps = [anova.steps_of(design, held.basis, number, term) for term in range(len(parsed.terms))]
     effects = [each for k in range(len(factors) + 1) for each in itertools.combinations(factors, k)]
     strata = [repeated.stratum(list(sizes.values()), [*map(list(sizes).index, each)]) for each in effects]
     if sphericity == "wilks" and len(strata[-1]) > counts.used - held.basis.rank:
@@ -137,7 +135,7 @@ def rm_anova(
         f"{len(slots)} subjects, {counts.used} had a row for every cell and all predictors; those with a missing "
         f"value were dropped for that outcome. {_CORRECTIONS[sphericity]}",
     }
-    grid = reduce(lambda grid, name: without_dimension(grid, name), in_dims, bound.grid)
+    grid = reduce(Grid.without, in_dims, bound.grid)
     return grid.dataset(arrays, {"term": terms}, attrs)
 
 
@@ -154,13 +152,6 @@ def _between_formula(formula: str, variables: Variables, factors: Sequence[str])
             "The within-subject factors are crossed with all of them."
         )
     return parsed
-
-
-def _type_alone(type: int | str) -> int:
-    """Without between-subject terms, the types agree."""
-    if str(type).upper() not in ("1", "2", "3", "I", "II", "III"):
-        raise DistGLMError(f"The type of an ANOVA must be 1, 2 or 3; got {type!r}.")
-    return 3
 
 
 def _labels(data: ModelData, name: str) -> pd.Categorical:

@@ -17,11 +17,6 @@ if TYPE_CHECKING:
 WALD = frozenset({"robust", "sandwich", "clustered", "covariance"})
 
 
-def is_weighted(fit: "Fit") -> bool:
-    design = fit.specification.design
-    return bool(design.weights or design.formula.varying_weights)
-
-
 def attributes(
     fit: "Fit", test: str, hypothesis: str, methods: str, moderated: bool = True
 ) -> dict[str, Any]:

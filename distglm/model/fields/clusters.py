@@ -9,17 +9,16 @@ import pandas as pd
 import xarray as xr
 
 from distglm.errors import DistGLMError
-from distglm.geometry import Geometry, Masked, Surface, Volume, places
+from distglm.geometry import WORLD, Geometry, Masked, Surface, Volume, places
 from distglm.kernels.clusters import find_peaks, label_clusters
 from distglm.kernels.neighbours import Neighbours, vertex_areas
 from distglm.model.fields.adjacency import geometry_along, neighbours_of
+from distglm.model.grid import TEST_DIMS
 
 FORMING_P = 0.001
 _ALPHA = 0.05
-_APART = ("term", "pair", "statistic")
 _OF_CLUSTER = ("cluster_resels", "p_cluster", "p_cluster_fdr")
 _OF_PEAK = ("stat", "z", "z_score", "effect", "tfce", "p", "p_perm", "p_adj", "p_peak_fdr")
-_WORLD = ("x_mm", "y_mm", "z_mm")
 _NAMED_REGIONS = 3
 
 
@@ -60,7 +59,7 @@ def clusters(
 def outcome_dims(result: xr.Dataset) -> tuple[str, ...]:
     if not isinstance(result, xr.Dataset) or "p" not in result.data_vars:
         raise DistGLMError("Clusters need a Dataset with a variable 'p', such as fit.test(...) returns.")
-    return tuple(str(dim) for dim in result["p"].dims if dim not in _APART)
+    return tuple(str(dim) for dim in result["p"].dims if dim not in TEST_DIMS)
 
 
 def signs_of(result: xr.Dataset, stat: np.ndarray) -> np.ndarray:
@@ -141,7 +140,7 @@ def _columns(result: xr.Dataset, request: _Request) -> dict[str, Any]:
     candidates = candidates[listed[labels[candidates]]]
     candidates = candidates[np.lexsort((-heights[candidates], labels[candidates]))]
     place = _place(result, geometry, dims, shape, inside[candidates])
-    world = np.column_stack([place[name] for name in _WORLD]) if _WORLD[0] in place else None
+    world = np.column_stack([place[name] for name in WORLD]) if WORLD[0] in place else None
     chosen, ranks = _spaced(
         labels[candidates], world, 1 if graph is None else request.peaks, request.min_distance
     )

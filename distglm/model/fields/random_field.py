@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from distglm.engine.summaries import on_grid
-from distglm.errors import DistGLMError, DistGLMWarning, listing
+from distglm.errors import DistGLMError, DistGLMWarning
 from distglm.kernels import euler
 from distglm.kernels.clusters import find_peaks, label_clusters
 from distglm.model.correction import correct
@@ -68,10 +68,7 @@ def rft(
     fit.require("rft", *SUPPORTED)
     check_threshold(cluster_threshold)
     grid, result = fit.specification.grid, fit.test(h, alternative, level)
-    if clash := _ADDED_NAMES & {*grid.dims, *grid.labels.coords}:
-        raise DistGLMError(
-            f"The result has a variable named {listing(clash)}, so rename that dimension or coordinate."
-        )
+    grid.require_free(_ADDED_NAMES)
     maps = {name: result[name].values.reshape(-1) for name in ("p", "mlog10p", "stat", "df")}
     searched = np.isfinite(maps["p"]) & _region(fit, mask)
     inside = np.flatnonzero(searched)
@@ -143,7 +140,7 @@ def _region(fit: "Fit", mask: str | xr.DataArray | None) -> np.ndarray | bool:
     if mask is None:
         return True
     if isinstance(mask, str):
-        variables = fit.origin.data(fit.specification, fit.summaries)[0].variables
+        variables = fit.inputs()[0].variables
         variables[mask]  # refuses an unknown name
         mask = variables.dataset[mask]
     return fit.specification.grid.mask(mask).reshape(-1)

@@ -75,7 +75,7 @@ def measure(fit: "Fit") -> Measurement:
         specification = fit.specification
         inside = np.flatnonzero(testable(fit.status.values))
         space = space_of(specification.grid, inside)
-        problem = fit.origin.data(specification, fit.summaries)[1]
+        problem = fit.inputs()[1]
         residuals = per_observation(
             "standardised", problem, fit.summaries, standardised, specification.robust, problem.own
         )

@@ -96,7 +96,7 @@ def space_of(grid: Grid, inside: np.ndarray) -> Lattice | Mesh:
 
 def _space(grid: Grid, inside: np.ndarray) -> Lattice | Mesh:
     geometry = geometry_along(grid.labels, grid.dims)
-    long = [dim for dim, size in zip(grid.dims, grid.shape, strict=True) if size > 1]
+    long = [dim for dim, size in grid.sizes.items() if size > 1]
     if not long:
         raise DistGLMError("A single outcome has no smoothness.")
     if isinstance(geometry, Grayordinates):

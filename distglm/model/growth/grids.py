@@ -37,8 +37,7 @@ def shared_grid(own: Grid, other: Grid, whose: str, ignored: Collection[str] = (
         return DistGLMError(f"The outcomes of {whose} are not the same: {difference}.")
 
     if (own.dims, own.shape) != (other.dims, other.shape):
-        sizes = (dict(zip(each.dims, each.shape, strict=True)) for each in (own, other))
-        raise refusal("their dimensions are {} and {}".format(*sizes))
+        raise refusal(f"their dimensions are {own.sizes} and {other.sizes}")
     if len({json.dumps(each.labels.attrs.get("geometry"), sort_keys=True) for each in (own, other)}) > 1:
         raise refusal("their geometries differ")
     first, second = (each.labels.drop_vars(ignored, errors="ignore") for each in (own, other))

@@ -11,7 +11,7 @@ import pandas as pd
 from distglm.engine.design_rows import Columns, Table
 from distglm.engine.row_ranges import table_rows
 from distglm.model.data import ModelData
-from distglm.model.design import is_missing
+from distglm.model.row_filter import is_missing
 
 _MOST_SUMMED_ROWS, _MOST_LABELS = 2**20, 2**17
 _BLOCK_ROWS, _BLOCKS, _FEWEST_DISTINCT = 8, 8, 6

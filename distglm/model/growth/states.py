@@ -17,12 +17,10 @@ def joint_states(
 ) -> dict[str, Any]:
     """`used` is the number of rows behind each of `states`."""
     out: dict[str, Any] = {}
-    for node in (node for each in formula.shared.values() for node in each.expression.walk()):
-        if node.kind != "learned":
-            continue
+    for node in (node for each in formula.shared.values() for node in each.expression.learned):
         if not all(node.text in each for each in states):
             raise DistGLMError(f"{node.text} learns from the data, so every fit must have it.")
-        if any(inner.kind == "learned" for inner in node.args[0].walk()):
+        if node.args[0].learned:
             raise DistGLMError(
                 f"{node.text} holds another transform that learns from the data, so its fits can't be merged. "
                 "Write the inner one with fixed numbers, as in I(age - 50)."

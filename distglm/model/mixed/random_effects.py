@@ -20,9 +20,11 @@ from distglm.kernels.reml_strata import Groups
 from distglm.kernels.solution import Solution
 from distglm.kernels.triangular import unpack_symmetric
 from distglm.model.data import ModelData
-from distglm.model.design import Design, RowFilter
+from distglm.model.design import Design
 from distglm.model.error_models import ErrorModel
-from distglm.model.mixed.terms import Structure, Term, build, lies_within, read_term
+from distglm.model.grouping import lies_within
+from distglm.model.mixed.terms import Structure, Term, build, read_term
+from distglm.model.row_filter import RowFilter
 
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
@@ -71,7 +73,7 @@ class RandomEffects(ErrorModel):
         keep = RowFilter(None).select(data.table.read())[1]
         ids = pd.factorize(np.asarray(data.variables[name].values))[0]
         used = (ids >= 0) & (True if keep is None else keep)
-        return [codes for codes in groupings if not used.any() or lies_within(codes[used], ids[used])]
+        return [codes for codes in groupings if lies_within(codes[used], ids[used])]
 
     def estimate(
         self, data: ModelData, design: Design, problem: Problem

@@ -76,7 +76,7 @@ def build(terms: Sequence[Term], data: ModelData, scale: np.ndarray) -> Structur
         if count < 2:
             raise DistGLMError(f"Random effects need at least two groups, but {group!r} has one.")
     for (inner, fine), (outer, coarse) in itertools.pairwise(coded):
-        if not lies_within(fine[used], coarse[used]):
+        if not grouping.lies_within(fine[used], coarse[used]):
             raise DistGLMError(
                 f"The groups of {inner.group!r} and {outer.group!r} are crossed, and random effects must be nested. "
                 f"If the labels of {inner.group!r} are only reused, write (1 | {outer.group}/{inner.group}); "
@@ -104,13 +104,6 @@ def build(terms: Sequence[Term], data: ModelData, scale: np.ndarray) -> Structur
         np.random.default_rng(0).standard_normal((_PROBES, data.table.n_obs)),
     )
     return Structure(effects, groups, names, scipy.linalg.block_diag(*transforms))
-
-
-def lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
-    """Whether each group of `inner` is inside one of `outer`."""
-    home = np.empty(inner.max() + 1, outer.dtype)
-    home[inner] = outer
-    return bool((home[inner] == outer).all())
 
 
 def _correlated_sets(term: Term, data: ModelData) -> list[tuple[list[str], np.ndarray]]:

@@ -15,7 +15,7 @@ from distglm.engine.graph import one_blas_thread
 from distglm.engine.passes import Problem
 from distglm.engine.permutation import Shuffler
 from distglm.engine.summaries import on_grid
-from distglm.errors import DistGLMError, DistGLMWarning, listing
+from distglm.errors import DistGLMError, DistGLMWarning
 from distglm.kernels import null_counts
 from distglm.kernels.absorption import Absorption
 from distglm.kernels.contrasts import Contrast
@@ -42,12 +42,8 @@ def analyse(fit: "Fit", request: Request) -> xr.Dataset:
     specification, name = fit.specification, request.spatial.statistic
     grid, hypothesis = specification.grid, resolve(request.h, specification.design, specification.basis)
     inference.check_options(hypothesis, request.alternative)
-    added = _ADDED_NAMES | {name} | ({"cluster"} if name.startswith("cluster") else set())
-    if clash := added & {*grid.dims, *grid.labels.coords}:
-        raise DistGLMError(
-            f"The result has a variable named {listing(clash)}, so rename that dimension or coordinate."
-        )
-    data, problem = fit.origin.data(specification, fit.summaries)
+    grid.require_free(_ADDED_NAMES | {name} | ({"cluster"} if name.startswith("cluster") else set()))
+    data, problem = fit.inputs()
     if not isinstance(problem.design, HeldDesign):
         raise DistGLMError(
             f"Shuffling needs whole columns in a task, and {data.table.n_obs} rows don't fit. Raise distglm.block-size."
@@ -92,7 +88,8 @@ def analyse(fit: "Fit", request: Request) -> xr.Dataset:
         checkpoint = Checkpoint(request.checkpoint, settings, request.storage_options)
     reported = _reported(result, inside, test)
     check = partial(_check_unchanged, reported, test)
-    observed, counts = _run(problem, inside, test, statistic, scheme.n_shuffles, checkpoint, check)
+    problem = replace(problem, mask=grid.mask_at(inside))
+    observed, counts = _run(problem, test, statistic, scheme.n_shuffles, checkpoint, check)
     arrays, null_max, fitted_tail = _conclude(request, test, statistic, observed, counts, reported)
     attrs |= {"n_shuffles": scheme.n_shuffles, "pareto": fitted_tail}
     attrs["correction"] = wording.correction(name, attrs["null_scale"], request.step_down, fitted_tail)
@@ -128,7 +125,6 @@ def _choices(request: Request, scheme: Scheme, scale: str) -> dict[str, Any]:
 
 def _run(
     problem: Problem,
-    inside: np.ndarray,
     test: ShuffleTest,
     statistic: MapStatistic | None,
     n_shuffles: int,
@@ -141,10 +137,8 @@ def _run(
         raise DistGLMError(
             f"The checkpoint {checkpoint.path} already holds {saved.maxima.size} shuffles. Ask for at least as many."
         )
-    mask = np.zeros(problem.source.shape[1:], bool)
-    mask.flat[inside] = True
-    with replace(problem, mask=mask).panels(1.0) as plan:
-        shuffler, counts = Shuffler(plan, test, statistic), NullCounts.zeros(inside.size)
+    with problem.panels(1.0) as plan:
+        shuffler, counts = Shuffler(plan, test, statistic), NullCounts.zeros(plan.n_outcomes)
         observed, hashes = shuffler.observe(digest=checkpoint is not None)
         check(observed)
         if checkpoint is not None:
