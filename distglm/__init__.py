@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from distglm.model.fields.conjunction import conjunction
     from distglm.model.fitted import Fit
     from distglm.model.fitting import fit
-    from distglm.model.levels.variances import Variances
     from distglm.model.merging import merge
+    from distglm.model.mixed.variances import Variances
     from distglm.model.mixed.welch import Welch
     from distglm.model.persistence import load, save
     from distglm.model.planning import plan
@@ -42,7 +42,7 @@ _HOMES = {
     "Fit": "model.fitted",
     "ReML": "model.covariance.pooled",
     "Robust": "kernels.robust",
-    "Variances": "model.levels.variances",
+    "Variances": "model.mixed.variances",
     "Welch": "model.mixed.welch",
     "clusters": "findings",
     "conjunction": "model.fields.conjunction",

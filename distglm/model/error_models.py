@@ -30,7 +30,7 @@ _HOMES = {
     "ReML": "covariance.pooled",
     "RandomEffects": "mixed.random_effects",
     "Welch": "mixed.welch",
-    "Variances": "levels.variances",
+    "Variances": "mixed.variances",
 }
 
 

@@ -1,1 +1,1 @@
-"""Covariances estimated for each outcome: random effects and group variances."""
+"""Covariances estimated for each outcome: random effects, group variances and a between-subject variance."""

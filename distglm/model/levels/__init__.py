@@ -1,1 +1,0 @@
-"""First-level fMRI models, and group models of their effects."""
