@@ -75,6 +75,18 @@ def clusters(
     )
 
 
+def clusters_if_any(
+    result: xr.Dataset, atlas: Atlas | None, labels: Labels | None, resample: bool, alpha: float | None = None
+) -> pd.DataFrame | None:
+    """The table that goes with maps and reports, or None if it was not asked for and can't be had."""
+    if atlas is not None or labels is not None or "cluster" in result.data_vars:
+        return clusters(result, atlas, labels=labels, resample=resample, alpha=alpha)
+    try:
+        return None if geometry_of(result) is None else clusters(result, alpha=alpha)
+    except DistGLMError:  # the neighbours may be unknown, as on a surface without a mesh
+        return None
+
+
 def export(
     results: xr.Dataset | str | os.PathLike,
     out: str | os.PathLike,
@@ -111,13 +123,8 @@ def export(
     """
 
     def tables(result: xr.Dataset) -> dict[str, pd.DataFrame]:
-        if atlas is not None or labels is not None or "cluster" in result.data_vars:
-            return {"clusters": clusters(result, atlas, labels=labels, resample=resample)}
-        try:
-            return {} if geometry_of(result) is None else {"clusters": clusters(result)}
-        except DistGLMError:
-            # Unknown neighbours, as on a surface without a mesh, must not hold back the maps.
-            return {}
+        table = clusters_if_any(result, atlas, labels, resample)
+        return {} if table is None else {"clusters": table}
 
     def write(folder: str | os.PathLike) -> list[Path]:
         return exporting.export(

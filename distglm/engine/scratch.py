@@ -19,6 +19,11 @@ class Scratch:
         self.path = Path(settings.scratch_folder()).expanduser().resolve() / f"distglm-{uuid.uuid4().hex}"
         self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
+    def hand_to(self, owner: object) -> None:
+        """Remove the folder with `owner` instead."""
+        self.remove.detach()
+        self.remove = weakref.finalize(owner, shutil.rmtree, self.path, ignore_errors=True)
+
     def __reduce__(self) -> tuple:
         return Path, (self.path,)  # a copy must not remove the folder
 

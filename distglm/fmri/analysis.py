@@ -22,10 +22,7 @@ from distglm.formats.tables import as_names
 from distglm.model.error_models import ErrorModel
 from distglm.model.fitted import Fit
 from distglm.model.fitting import fit
-from distglm.storage import reading
-
-# Lazy residuals can outlive their Fit, so scans too large for memory stay in scratch until Python exits.
-_KEPT: list[Scratch] = []
+from distglm.storage.reading import OpenStore
 
 
 def first_level(
@@ -138,13 +135,15 @@ def is_cohort(files: Sequence[Path | pd.DataFrame]) -> bool:
 def _fit_subject(runs: Sequence[Run], recipe: Recipe, out: str | os.PathLike | None, overwrite: bool) -> Fit:
     scratch = Scratch()
     store = prepared(scratch.path) / "scans.zarr" if out is None else out
-    formula, data = recipe.gather(runs, store, overwrite), reading.open(store)
+    formula = recipe.gather(runs, store, overwrite)
+    opened = OpenStore.at(store)
+    data = opened.dataset()
     if out is None:
         del data.encoding["source"]
         if data.nbytes <= settings.block_bytes():
             data.load()
         else:
-            _KEPT.append(scratch)
+            scratch.hand_to(opened.root.store)  # lazy residuals can outlive their Fit
     fitted = fit(formula, data, errors=recipe.errors, absorb=False)
     fitted.specification.grid.labels.attrs["first_level"] = recipe.methods  # every result inherits it
     return fitted

@@ -7,7 +7,7 @@ import numpy as np
 
 from distglm.errors import DistGLMError
 from distglm.model.fitted import Fit
-from distglm.reporting import observations
+from distglm.reporting import designs, observations, outlying
 from distglm.reporting.excerpt import Excerpt, outcomes_of, sample_outcomes
 from distglm.reporting.family import Family
 from distglm.reporting.sections import Picture, Section
@@ -27,7 +27,7 @@ def figures_of_data(
             "Each observation's robust weight, averaged over the outcomes. "
             "A bad scan or sample stands apart from the rest."
         )
-        outliers.append(Picture.of(observations.outliers(fit), _OUTLIERS, caption))
+        outliers.append(Picture.of(outlying.outliers(fit), _OUTLIERS, caption))
     sample = fitted[:0] if outliers else sample_outcomes(fit)
     peaks = []
     for section in sections:
@@ -44,14 +44,11 @@ def figures_of_data(
             if outliers
             else "the design, single outcomes and outlying observations"
         )
-        return (
-            [],
-            outliers,
-            (
-                f"This report leaves out the figures of {missing}, because the data could not be read. "
-                f"To include them, give the data with --data (data=). The cause: {error}"
-            ),
+        left_out = (
+            f"This report leaves out the figures of {missing}, because the data could not be read. "
+            f"To include them, give the data with --data (data=). The cause: {error}"
         )
+        return [], outliers, left_out
     for section, family, index in peaks:
         with suppress(DistGLMError):  # its first rows may all be missing
             section.pictures += _outcome(excerpt, index, family)
@@ -64,7 +61,7 @@ def figures_of_data(
             f"The size of each observation's residuals, over {over}. "
             f"The dashed line is the median.{excerpt.rows_note}"
         )
-        outliers.append(Picture.of(observations.draw_residual_sizes(excerpt, sample), _OUTLIERS, caption))
+        outliers.append(Picture.of(outlying.draw_residual_sizes(excerpt, sample), _OUTLIERS, caption))
     return model, outliers, ""
 
 
@@ -75,10 +72,10 @@ def _design(excerpt: Excerpt) -> Iterator[Picture]:
     note = (f" Without {absent}." if absent else "") + excerpt.rows_note
     if varying:
         caption = f"Each column runs from its least value (light) to its greatest (dark).{note}"
-        yield Picture.of(observations.design(excerpt), "Design", caption)
+        yield Picture.of(designs.design(excerpt), "Design", caption)
     if varying > 1:
         caption = f"Among the columns of the design.{note}"
-        yield Picture.of(observations.correlations(excerpt), "Correlations", caption)
+        yield Picture.of(designs.correlations(excerpt), "Correlations", caption)
 
 
 def _outcome(excerpt: Excerpt, index: int, family: Family | None) -> Iterator[Picture]:
@@ -87,10 +84,8 @@ def _outcome(excerpt: Excerpt, index: int, family: Family | None) -> Iterator[Pi
     title, caption = "Fit", "The observations and the model's prediction."
     if family is not None and family.size > 1:
         where = place_text(family.where(np.array([family.peak])))
-        title, caption = (
-            "Strongest outcome",
-            f"At {where}. It was picked for its strength, so it overstates the effect.",
-        )
+        title = "Strongest outcome"
+        caption = f"At {where}. It was picked for its strength, so it overstates the effect."
     if figure.axes[0].get_ylabel().endswith("adjusted"):
         caption += " Values are adjusted for the other variables."
     yield Picture.of(figure, title, caption + excerpt.rows_note)

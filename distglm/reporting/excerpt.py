@@ -94,11 +94,8 @@ class Excerpt:
 
     def curve(self, outcome: int, variable: str, knots: np.ndarray) -> np.ndarray | None:
         """The prediction at each knot of one variable, averaged over the others; None if it is not estimable."""
-        design, basis, column = (
-            self.fit.specification.design,
-            self.fit.specification.basis,
-            self.column(outcome),
-        )
+        design, basis = self.fit.specification.design, self.fit.specification.basis
+        column = self.column(outcome)
         rows = evenly(np.flatnonzero(np.isfinite(self.residuals[:, column])), _CURVE_ROWS)
         others = {name: values[rows] for name, values in self.columns.items()}
         kind = self.columns[variable].dtype
@@ -112,6 +109,12 @@ class Excerpt:
         if not basis.estimable(changes[changes.any(axis=1)]).all():
             return None
         return changes @ contrasts.coefficients(self.solution.take(np.array([column])), basis)[0]
+
+
+def require_fit(fit: Any) -> Fit:
+    if not isinstance(fit, Fit):
+        raise DistGLMError(f"This plot needs a Fit, not a {type(fit).__name__}.")
+    return fit
 
 
 def part_of(fit: Fit, index: np.ndarray) -> tuple[Fit, ModelData]:

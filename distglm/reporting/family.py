@@ -12,8 +12,8 @@ import xarray as xr
 
 from distglm.errors import DistGLMError, unknown
 from distglm.geometry import Masked, Surface, geometry_of, places
+from distglm.model.grid import TEST_DIMS
 
-APART = ("term", "pair", "statistic")
 _LEADING = ("effect", "se", "ci_low", "ci_high", "value", "ss", "stat", "df_num", "df")
 _UNLISTED = ("mlog10p", "z", "z_score", "status")
 
@@ -74,7 +74,7 @@ class Family:
             raise DistGLMError(
                 "This plot needs a Dataset with a variable 'p', such as fit.test(...) returns."
             )
-        apart = [dim for dim in APART if dim in result["p"].dims]
+        apart = [dim for dim in TEST_DIMS if dim in result["p"].dims]
         for dim in apart:
             if result.sizes[dim] > 1:
                 first = str(result[dim].values[0])

@@ -8,11 +8,12 @@ from distglm import __version__
 from distglm.geometry import Grid, geometry_of
 from distglm.kernels.robust import Robust
 from distglm.kernels.status import TESTABLE, Status
-from distglm.reporting.family import APART, level_of
+from distglm.model.grid import TEST_DIMS
+from distglm.reporting.family import level_of
 from distglm.reporting.overview import Overview, reason
 from distglm.reporting.tables import counted
 
-CORRECTIONS = {
+_CORRECTIONS = {
     "bonferroni": "the family-wise error rate by Bonferroni's method",
     "holm": "the family-wise error rate by Holm's step-down method",
     "hochberg": "the family-wise error rate by Hochberg's step-up method",
@@ -81,15 +82,12 @@ def _model(overview: Overview) -> Iterator[str]:
     where = f" at each of {outcomes_text(fitted, grid.labels, grid.dims)}" if grid.size > 1 else ""
     where += " inside the mask" if fitted < grid.size else ""
     used = overview.n_used
-    how = (
-        "robust regression"
-        if specification.robust
-        else specification.errors.description
-        if specification.errors
-        else "weighted least squares"
-        if design.weights or design.formula.varying_weights
-        else "ordinary least squares"
-    )
+    if specification.errors:
+        how = specification.errors.description
+    elif specification.robust:
+        how = "robust regression"
+    else:
+        how = f"{'weighted' if design.any_weights else 'ordinary'} least squares"
     yield f"We fitted the linear model {fit.formula} to {counted(used, 'observation')}{where} by {how}."
     if design.weights:
         yield f"Observations were weighted by {design.weights}, taken as inverse variances."
@@ -174,12 +172,12 @@ def _correction(result: xr.Dataset, alpha: float | None, several: bool) -> str:
         return ""
     level = level_of(result, alpha)
     if "p_adj" not in result:
-        many = several and set(result["p"].dims) - set(APART)
+        many = several and set(result["p"].dims) - set(TEST_DIMS)
         return "P-values were not corrected for the number of outcomes." if many else ""
-    if (method := result.attrs.get("correction")) not in CORRECTIONS:
+    if (method := result.attrs.get("correction")) not in _CORRECTIONS:
         return f"Results were called significant at a corrected p of at most {level:g}."
     over = result.attrs.get("correction_over", result["p"].dims)
     apart = [str(dim) for dim in result["p"].dims if dim not in over]
     family = "for each hypothesis" + (f" and each {_joined(apart)}" if apart else "")
     pairs = " and pairs" if "pair" in over else ""
-    return f"We controlled {CORRECTIONS[method]} at {level:g} over the tested outcomes{pairs}, separately {family}."
+    return f"We controlled {_CORRECTIONS[method]} at {level:g} over the tested outcomes{pairs}, separately {family}."

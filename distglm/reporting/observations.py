@@ -1,7 +1,6 @@
-"""Plots of the observations: the design, one outcome's fit, and which observations stand out."""
+"""Plots of one outcome's observations, fit and residuals."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,95 +14,25 @@ from distglm.errors import DistGLMError, unknown
 from distglm.model.fitted import Fit
 from distglm.reporting.canvas import (
     BLUE,
-    GREY,
     HALF,
     INK,
     RED,
-    WIDE,
     Figure,
     add_colorbar,
     distinct_points,
     literal,
     name_ticks,
     new_axes,
-    new_figure,
     styled,
 )
 from distglm.reporting.excerpt import (
     Excerpt,
     evenly,
-    observation_labels,
-    outcomes_of,
-    part_of,
-    sample_outcomes,
+    require_fit,
 )
 from distglm.reporting.family import Family
 
 _WEIGHTS = LinearSegmentedColormap.from_list("weight", ["#ffffff", BLUE])
-_NAMED = 12
-
-
-def design(fit: Fit | Excerpt) -> Figure:
-    """The design matrix, with each column scaled from its least value (light) to its greatest (dark)."""
-    x, names = _design_of(fit)
-    span = np.ptp(x, axis=0)
-    scaled = np.where(span > 0, (x - x.min(axis=0)) / np.where(span > 0, span, 1), x != 0)
-    figure, axes = new_axes(HALF, 3.9, "", "observation")
-    extent = (-0.5, x.shape[1] - 0.5, len(x) + 0.5, 0.5)
-    axes.imshow(
-        evenly(scaled, 500),
-        cmap="Blues",
-        vmin=-0.05,
-        vmax=1.15,
-        aspect="auto",
-        interpolation="nearest",
-        extent=extent,
-    )
-    axes.locator_params(axis="y", integer=True)
-    name_ticks(
-        axes.xaxis,
-        names,
-        20,
-        rotation=45,
-        ha="right",
-        rotation_mode="anchor",
-    )
-    return figure
-
-
-def correlations(fit: Fit | Excerpt) -> Figure:
-    """Pearson's correlations among the columns of the design that vary."""
-    x, names = _design_of(fit)
-    varies = np.ptp(x, axis=0) > 0
-    if varies.sum() < 2:
-        raise DistGLMError("The design has fewer than two columns that vary, so it has no correlations.")
-    r, names = np.corrcoef(x[:, varies].T), names[varies]
-    figure, axes = new_axes(HALF, 3.9)
-    add_colorbar(figure, axes.imshow(r, cmap="RdBu_r", vmin=-1, vmax=1, aspect="auto"), axes, "correlation")
-    name_ticks(axes.xaxis, names, 20, rotation=45, ha="right", rotation_mode="anchor")
-    name_ticks(axes.yaxis, names, 20)
-    for (row, column), value in np.ndenumerate(r) if len(r) <= 8 else ():
-        colour = "white" if abs(value) > 0.6 else INK
-        axes.text(
-            column, row, f"{round(value, 2) + 0:.2f}", ha="center", va="center", fontsize=7.5, color=colour
-        )
-    return figure
-
-
-def _design_of(fit: Fit | Excerpt) -> tuple[np.ndarray, np.ndarray]:
-    excerpt = fit if isinstance(fit, Excerpt) else Excerpt.read(_checked(fit), outcomes_of(fit)[0][:1])
-    x, names = excerpt.design()
-    if not x.size:
-        raise DistGLMError(
-            "There is no design to draw: no column is shared by all outcomes, or no early row is used."
-        )
-    return x, names
-
-
-def _checked(fit: Any) -> Fit:
-    if not isinstance(fit, Fit):
-        raise DistGLMError(f"This plot needs a Fit, not a {type(fit).__name__}.")
-    return fit
 
 
 def outcome(
@@ -121,15 +50,13 @@ def outcome(
         is the prediction averaged over the other variables, and the points are that plus the residuals.
         Without such a variable, the plot is of observed against fitted values.
     """
-    grid, variables = _checked(fit).specification.grid, fit.specification.design.formula.variables
+    grid, variables = require_fit(fit).specification.grid, fit.specification.design.formula.variables
     if against is not None and against not in variables:
         raise unknown("predictor", against, variables)
     if isinstance(at, xr.Dataset):
         family = Family.of(at)
-        index, against = (
-            position_in(fit, family, family.peak),
-            against or tested_variable(fit, family.result),
-        )
+        index = position_in(fit, family, family.peak)
+        against = against or tested_variable(fit, family.result)
     elif at is None and grid.size > 1:
         raise DistGLMError(
             "The fit has many outcomes. Choose one by its labels, or pass a result for its strongest."
@@ -172,10 +99,10 @@ def tested_variable(fit: Fit, result: xr.Dataset) -> str | None:
         if "term" in result.coords
         else result.attrs.get("factor", result.attrs.get("hypothesis"))
     )
-    weights = np.atleast_2d(result.attrs.get("contrast", []))
     if name in model.formula.predictors:
         predictors = [name]
-    elif weights.shape[1] == model.n_columns:
+    elif list(result.attrs.get("coefficients", ())) == model.names:
+        weights = np.reshape(result.attrs["contrast"], (-1, model.n_columns))
         predictors = [
             name for product, span in model.spans.items() if weights[:, span].any() for name, _ in product
         ]
@@ -271,48 +198,4 @@ def draw_residual_qq(excerpt: Excerpt, index: int) -> Figure:
     figure, axes = new_axes(HALF, 3.3, "normal quantile", "residual / sigma")
     axes.axline((0, 0), slope=1, color=INK, linestyle="--", linewidth=0.8)
     axes.plot(expected[shown], observed[shown], ".", color=BLUE)
-    return figure
-
-
-def outliers(fit: Fit) -> Figure:
-    """The observations ranked by outlyingness, with the most outlying named.
-
-    After a robust fit this is the mean weight over all outcomes, and needs no data. Otherwise it is the root
-    mean square of the residual over `sigma`, in a sample of the outcomes if they are many.
-    """
-    if "mean_weight" in _checked(fit).extras:
-        weight = fit.mean_weight
-        labelled = weight.to_dataset()
-        with suppress(DistGLMError):  # the ids may be in the data alone
-            labelled = part_of(fit, outcomes_of(fit)[0][:1])[1].variables.dataset
-        labels = observation_labels(labelled, fit.specification.dim, weight.size)
-        return _draw_ranking(weight.values, labels, "mean robust weight", descending=False)
-    if not (sample := sample_outcomes(fit)).size:
-        raise DistGLMError("No outcome of this fit has residuals to compare.")
-    return draw_residual_sizes(Excerpt.read(fit, sample), sample)
-
-
-def draw_residual_sizes(excerpt: Excerpt, sample: np.ndarray) -> Figure:
-    label = "RMS of residual / sigma" if sample.size > 1 else "|residual| / sigma"
-    return _draw_ranking(excerpt.outlyingness(sample), excerpt.labels, label, descending=True)
-
-
-def _draw_ranking(scores: np.ndarray, labels: np.ndarray, label: str, descending: bool) -> Figure:
-    order = np.argsort(-scores if descending else scores, kind="stable")[: np.isfinite(scores).sum()]
-    figure = new_figure(WIDE, 2.8)
-    everyone, worst = figure.subplots(1, 2, width_ratios=(3, 2))
-    ranks, ranked = np.arange(1.0, order.size + 1), scores[order]
-    shown = distinct_points(ranks, ranked)
-    styled(everyone, "observations, the most outlying first", label).plot(
-        ranks[shown], ranked[shown], ".", color=BLUE
-    )
-    everyone.locator_params(axis="x", integer=True)
-    if order.size:
-        named, median = order[:_NAMED], np.median(ranked)
-        everyone.axhline(median, color=GREY, linestyle="--", linewidth=0.8)
-        styled(worst, label).hlines(range(named.size), median, scores[named], color=GREY, linewidth=1)
-        worst.axvline(median, color=GREY, linestyle="--", linewidth=0.8)
-        worst.plot(scores[named], range(named.size), "o", color=BLUE, markersize=4.5)
-        name_ticks(worst.yaxis, labels[named], _NAMED)
-        worst.invert_yaxis()
     return figure

@@ -22,8 +22,8 @@ REASONS = {
     Status.CONSTANT: "the same value in every observation",
     Status.EXACT_FIT: "an exact fit, with no residual variance",
     Status.NOT_ESTIMABLE: "missing values that leave the hypothesis not estimable",
-    Status.ZERO_SCALE: "a robust scale of zero",
-    Status.NOT_CONVERGED: "a robust fit that did not converge",
+    Status.ZERO_SCALE: "an error scale of zero",
+    Status.NOT_CONVERGED: "a fit that did not converge",
 }
 _MOST_COEFFICIENTS = 40
 _QUANTILE_OUTCOMES = 100_000

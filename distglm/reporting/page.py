@@ -3,7 +3,6 @@
 import datetime
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +14,7 @@ import xarray as xr
 
 from distglm import __version__
 from distglm.errors import DistGLMError
-from distglm.findings import Atlas, Labels, clusters
+from distglm.findings import Atlas, Labels, clusters_if_any
 from distglm.geometry import Volume, geometry_of
 from distglm.kernels.solution import Solution
 from distglm.model.fitted import Fit
@@ -201,8 +200,4 @@ def _mean(solution: Solution) -> dict[str, np.ndarray]:
 
 def _clusters(result: xr.Dataset, alpha: float | None, **regions: Any) -> pd.DataFrame | None:
     level = level_of(result, alpha) if "p_adj" in result and "cluster" not in result.data_vars else None
-    if regions["atlas"] is not None or regions["labels"] is not None or "cluster" in result.data_vars:
-        return clusters(result, alpha=level, **regions)
-    with suppress(DistGLMError):  # the neighbours may be unknown, as on a surface without a mesh
-        return None if geometry_of(result) is None else clusters(result, alpha=level)
-    return None
+    return clusters_if_any(result, alpha=level, **regions)

@@ -1,9 +1,11 @@
 """Figures of fits and results. Each function returns a Matplotlib figure: show it, or call its `savefig`."""
 
 from distglm.reporting.brains import glass_brain, slices, surface
+from distglm.reporting.designs import correlations, design
 from distglm.reporting.evidence import null, p_histogram, qq, volcano
 from distglm.reporting.maps import heatmap, latlon, profile, stat_map
-from distglm.reporting.observations import correlations, design, outcome, outliers
+from distglm.reporting.observations import outcome
+from distglm.reporting.outlying import outliers
 
 __all__ = [
     "correlations",

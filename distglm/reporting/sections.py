@@ -9,11 +9,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from distglm.geometry import WORLD
 from distglm.model.fitted import Fit
+from distglm.model.grid import TEST_DIMS
 from distglm.reporting import brains, evidence, maps
 from distglm.reporting.canvas import WIDE, Figure
 from distglm.reporting.family import (
-    APART,
     Family,
     adjusted_over_pairs,
     columns_of,
@@ -83,7 +84,7 @@ def sections_of(result: xr.Dataset, fit: Fit | None, options: Options) -> list[S
     if "p" not in result:
         return [Section(title, kind, "no tests", tables=[("Values", _values(result, fit))])]
     dims = result["p"].dims
-    apart = [dim for dim in dims if (dim not in fit.specification.grid.dims if fit else dim in APART)]
+    apart = [dim for dim in dims if (dim not in fit.specification.grid.dims if fit else dim in TEST_DIMS)]
     if all(result.sizes[dim] == 1 for dim in dims if dim not in apart):
         return [_one_outcome(title, kind, result, options)]
     if not apart:
@@ -165,10 +166,8 @@ def _one_outcome(title: str, kind: str, result: xr.Dataset, options: Options) ->
         tests = counted(family.tested.sum(), "test")
         section.headline = f"{family.significant.sum()} of {tests} with {family.criterion}"
     elif family.tested.any():
-        section.headline, section.family = (
-            f"{name} = {p_text(family[name][0])}".replace("= <", "<"),
-            family,
-        )
+        section.headline = f"{name} = {p_text(family[name][0])}".replace("= <", "<")
+        section.family = family
         section.pictures += _null(family)
     else:
         section.headline = "could not be tested"
@@ -199,7 +198,7 @@ def _peaks(clusters: pd.DataFrame, family: Family) -> Table:
     """Where each peak lies comes first, since a wide table may have to be scrolled."""
     hidden = {"i", "j", "k", "voxel"} if "volume_mm3" in clusters else set()
     hidden |= {"z", "z_score"} - set(family.dims) if "stat" in clusters else set()
-    first = ["cluster", "peak", "size", *family.dims, "x_mm", "y_mm", "z_mm", "region"]
+    first = ["cluster", "peak", "size", *family.dims, *WORLD, "region"]
     order = [name for name in dict.fromkeys([*first, *clusters]) if name in clusters and name not in hidden]
     about = f"{clusters.attrs['description']} There are {clusters['cluster'].nunique():,}."
     return _capped(

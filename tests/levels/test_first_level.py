@@ -1,5 +1,7 @@
+import gc
 import json
 
+import dask
 import nibabel as nib
 import numpy as np
 import pandas as pd
@@ -221,3 +223,13 @@ def test_it_asks_for_nilearn(monkeypatch):
     monkeypatch.setattr("distglm.fmri.design.find_spec", lambda name: None)
     with pytest.raises(dg.DistGLMError, match=r"distglm\[brain\]"):
         dg.first_level("bold.nii", EVENTS, tr=2)
+
+
+def test_large_scans_leave_scratch_with_their_last_reader(tmp_path):
+    with small_blocks("8 KiB"), dask.config.set({"distglm.scratch": str(tmp_path / "scratch")}):
+        residuals = dg.first_level(noise(tmp_path / "bold.nii"), EVENTS, tr=2).residuals
+    gc.collect()
+    assert residuals.notnull().all()
+    del residuals
+    gc.collect()
+    assert not list((tmp_path / "scratch").iterdir())

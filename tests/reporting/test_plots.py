@@ -231,3 +231,8 @@ def test_refusals(draw, cause):
     data = cohort()
     with pytest.raises(dg.DistGLMError, match=cause):
         draw(dg.fit("y ~ age + sex", data, mask=data["u"] > 0))
+
+
+def test_a_joint_test_of_one_factor_is_drawn_against_it():
+    fit = dg.fit("y ~ age + site", cohort())
+    assert dg.plot.outcome(fit, fit.test("site[T.B], site[T.C]")).axes[0].get_xlabel() == "site"

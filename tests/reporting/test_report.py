@@ -14,6 +14,7 @@ from zarr.storage import LocalStore
 import distglm as dg
 from distglm.cli import main
 from distglm.geometry import Volume, with_geometry
+from distglm.kernels.status import Status
 from distglm.model.persistence import save_analysis
 from distglm.reporting.canvas import Figure
 from distglm.reporting.methods import methods
@@ -293,3 +294,12 @@ def test_the_demo_ends_with_a_report_without_nilearn(tmp_path):
     assert run.stdout.endswith("report.html\n")
     shown = Page(tmp_path / "report.html")
     assert shown.figures.count("Slices") == 2 and "Clusters and peaks" in shown.text
+
+
+def test_a_mixed_models_failures_are_not_blamed_on_robust_regression(page):
+    data = cohort(30, (3,))
+    data["y"][:, 0] = (data["site"] == "A") + 0.1 * data["age"]
+    fit = dg.fit("y ~ age + (1 | site)", data)
+    assert fit.status[0] == Status.ZERO_SCALE
+    text = page(fit.test("age"), fit=fit).text
+    assert "1 with an error scale of zero" in text and "robust" not in text
