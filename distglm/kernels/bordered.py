@@ -4,14 +4,13 @@ import numpy as np
 
 from distglm.kernels.jit import jit, leaf
 from distglm.kernels.products import aligned_zeros
+from distglm.kernels.vector_functions import quotient, square_root
 from distglm.kernels.vectors import LANES, load, splat, store
 
 
 @leaf
-def _factor(work: np.ndarray, size: int, log_det: np.ndarray, product: np.ndarray) -> None:
+def factorise(work: np.ndarray, size: int) -> None:
     """Cholesky in place, with reciprocals on the diagonal. The last pivot, s - g' M^-1 g, is left as it is."""
-    for lane in range(LANES):
-        log_det[lane], product[lane] = 0.0, 1.0
     for j in range(size):
         own = j * (j + 1) // 2
         for top in range(j, size, 4):
@@ -29,20 +28,25 @@ def _factor(work: np.ndarray, size: int, log_det: np.ndarray, product: np.ndarra
             store(work, r3 + j, 0, d)
         if j == size - 1:
             break
-        pivots = work[own + j]
-        for lane in range(pivots.size):
-            product[lane] *= pivots[lane]
-            pivots[lane] = 1 / np.sqrt(pivots[lane])
-        if j % 16 == 15 or j == size - 2:  # seldom, since logarithms are slow, but before any overflow
-            for lane in range(LANES):
-                log_det[lane], product[lane] = log_det[lane] + np.log(product[lane]), 1.0
-        factor = load(work, own + j, 0)
+        factor = quotient(splat(1.0), square_root(load(work, own + j, 0)))
+        store(work, own + j, 0, factor)
         for i in range(j + 1, size):
             store(work, i * (i + 1) // 2 + j, 0, factor * load(work, i * (i + 1) // 2 + j, 0))
 
 
 @leaf
-def _invert(work: np.ndarray, size: int) -> None:
+def _log_determinant(work: np.ndarray, size: int, lane: int) -> float:
+    """Of M, from its factor."""
+    total, product = 0.0, 1.0
+    for j in range(size - 1):
+        product *= work[j * (j + 3) // 2, lane]
+        if j % 16 == 15 or j == size - 2:  # seldom, since logarithms are slow, but before any overflow
+            total, product = total - 2 * np.log(product), 1.0
+    return total
+
+
+@leaf
+def invert(work: np.ndarray, size: int) -> None:
     """Turn the factor into the root K of M^-1, with M^-1 g in the last row."""
     for i in range(size):
         own = i * (i + 1) // 2
@@ -67,7 +71,7 @@ def solve_bordered(
     n_shared, n_own = shared.shape[1], own.shape[2]
     size = int(np.sqrt(2 * (n_shared + n_own)))
     work, mix = aligned_zeros(n_shared + n_own, LANES), aligned_zeros(n_terms, LANES)
-    gathered, logs, product = aligned_zeros(n_terms * n_own, LANES), np.empty(LANES), np.empty(LANES)
+    gathered = aligned_zeros(n_terms * n_own, LANES)
     log_det, rest = np.empty((count, n_points)), np.empty((count, n_points))
     for first in range(0, count, LANES):
         for lane in range(LANES):
@@ -88,12 +92,13 @@ def solve_bordered(
                 for k in range(n_own):
                     at = n_shared + k
                     store(work, at, 0, load(work, at, 0) + weight * load(gathered, t * n_own + k, 0))
-            _factor(work, size, logs, product)
-            wanted = s == 0 and len(inverses) > 0
-            if wanted:
-                _invert(work, size)
+            factorise(work, size)
             for lane in range(min(LANES, count - first)):
-                log_det[first + lane, s], rest[first + lane, s] = logs[lane], work[len(work) - 1, lane]
-                for k in range(inverses.shape[1] if wanted else 0):
-                    inverses[first + lane, k] = work[k, lane]
+                log_det[first + lane, s] = _log_determinant(work, size, lane)
+                rest[first + lane, s] = work[len(work) - 1, lane]
+            if s == 0 and len(inverses) > 0:
+                invert(work, size)
+                for lane in range(min(LANES, count - first)):
+                    for k in range(inverses.shape[1]):
+                        inverses[first + lane, k] = work[k, lane]
     return log_det, rest

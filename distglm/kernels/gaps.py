@@ -3,11 +3,11 @@
 import numpy as np
 
 from distglm.kernels.jit import jit, leaf
-from distglm.kernels.products import add_product, aligned_zeros, padded
-from distglm.kernels.triangular import row
-from distglm.kernels.vectors import LANES, load, store
+from distglm.kernels.products import four_from
+from distglm.kernels.short_vectors import load_first, store_first
+from distglm.kernels.vectors import LANES, splat
 
-_GATHERED_ROWS = 96
+_ROWS_AT_ONCE = 64  # or up to twice as many, which stay in the nearest cache
 
 
 def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -30,6 +30,24 @@ def bit_words(flags: np.ndarray) -> np.ndarray:
     return np.packbits(padded, axis=-1, bitorder="little").view("<u8")
 
 
+@leaf
+def add_outer_products(z: np.ndarray, rows: np.ndarray, factor: float, out: np.ndarray) -> None:
+    """Add `factor` times the packed Gram matrix of z[rows] to `out`. `rows` are unsigned."""
+    size, zero = z.shape[1], splat(0.0)
+    for top in range(0, size, 4):
+        i0, i1, i2, i3 = four_from(top, size)
+        for left in range(0, i3 + 1, LANES):
+            a = b = c = d = zero
+            for i in rows:
+                values = load_first(z[i], left, size - left, zero)
+                a, b = a + splat(z[i, i0]) * values, b + splat(z[i, i1]) * values
+                c, d = c + splat(z[i, i2]) * values, d + splat(z[i, i3]) * values
+            for step, total in enumerate((a, b, c, d)):
+                k = top + step
+                start, count = k * (k + 1) // 2 + left, k + 1 - left if k < size else 0
+                store_first(out, start, count, load_first(out, start, count, zero) + splat(factor) * total)
+
+
 @jit
 def pattern_grams(
     z: np.ndarray, gram: np.ndarray, gaps: np.ndarray, used: np.ndarray, subtract: np.ndarray
@@ -38,11 +56,9 @@ def pattern_grams(
 
     `z` is (n_obs, rank); `gaps` (n_patterns, n_words) and `used` (n_words,) are bits over the rows.
     """
-    rank = z.shape[1]
-    out = np.zeros((len(gaps), gram.size))
-    gathered, product = aligned_zeros(_GATHERED_ROWS + 64, padded(rank)), aligned_zeros(rank, padded(rank))
+    out, rows = np.empty((len(gaps), gram.size)), np.empty(_ROWS_AT_ONCE + 64, np.uint64)
     for j in range(len(gaps)):
-        _pattern_gram(z, gram, gaps[j], used, subtract[j], gathered, product, out[j])
+        _pattern_gram(z, gram, gaps[j], used, subtract[j], rows, out[j])
     return out
 
 
@@ -53,27 +69,20 @@ def _pattern_gram(
     gaps: np.ndarray,
     used: np.ndarray,
     subtract: bool,
-    gathered: np.ndarray,
-    product: np.ndarray,
+    rows: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    rank, one, filled = z.shape[1], np.uint64(1), 0
-    product[:] = 0.0
+    one, filled = np.uint64(1), 0
+    out[:] = 0.0
     for w in range(used.size):
         word = gaps[w] if subtract else used[w] & ~gaps[w]
         while word:
             lowest = word & ~(word - one)
             word ^= lowest
-            i = 64 * w + (np.float64(lowest).view(np.int64) >> 52) - 1023  # the exponent is the position
-            for k in range(0, rank - LANES + 1, LANES):
-                store(gathered, filled, k, load(z, i, k))
-            for k in range(rank - rank % LANES, rank):
-                gathered[filled, k] = z[i, k]
+            rows[filled] = 64 * w + (np.float64(lowest).view(np.int64) >> 52) - 1023  # by the exponent
             filled += 1
-        if filled >= _GATHERED_ROWS or w == used.size - 1:
-            add_product(gathered[:, :rank].T, 0, gathered[:filled], product, 0)
+        if filled >= _ROWS_AT_ONCE or w == used.size - 1:
+            add_outer_products(z, rows[:filled], 1.0, out)
             filled = 0
-    for a in range(rank):
-        sums, whole = row(out, a), row(gram, a)
-        for b in range(a + 1):
-            sums[b] = whole[b] - product[a, b] if subtract else product[a, b]
+    for k in range(out.size if subtract else 0):
+        out[k] = gram[k] - out[k]

@@ -6,16 +6,18 @@ from distglm.errors import DistGLMError
 from distglm.kernels import least_squares, observations
 from distglm.kernels.basis import Rows
 from distglm.kernels.contrasts import Contrast, ExactNull
-from distglm.kernels.jit import jit, leaf
+from distglm.kernels.jit import inline, jit, leaf
+from distglm.kernels.products import BLOCK, add_gram, aligned_zeros, padded
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
 from distglm.kernels.triangular import add_scaled, dot, inverse_root, multiply_lower, row, solve_with_root
+from distglm.kernels.vectors import LANES, lane_sum, load, splat, store
 
 _SCAN_RATIO = 2.0  # between the smallest total variances at which the likelihood's slope is looked at
 _TOLERANCE = 1e-11
 _MAX_STEPS = 100
 # Rows of an outcome's workspace.
-_START, _VARIANCE, _WEIGHT, _RESIDUAL, _SPARE = range(5)
+_VARIANCE, _WEIGHT, _RESIDUAL = range(3)
 
 
 def effects_of(y: np.ndarray) -> np.ndarray:
@@ -85,38 +87,49 @@ def weights(rows: Rows, y: np.ndarray, solution: Solution) -> np.ndarray:
     return observations.weights(rows, effects_of(y), solution) / (y[..., 1] + solution["tau2"])
 
 
+@inline
+def _combination(weights: np.ndarray, q: np.ndarray, i: int) -> tuple:
+    """Of the first rows of q, for a block of observations from i on."""
+    a = b = c = splat(0.0)
+    for k in range(weights.size):
+        factor = splat(weights[k])
+        a, b, c = (
+            a + factor * load(q, k, i),
+            b + factor * load(q, k, i + LANES),
+            c + factor * load(q, k, i + 2 * LANES),
+        )
+    return a, b, c
+
+
 @leaf
 def _solve(tau2: float, n: int, q: np.ndarray, work: np.ndarray, small: np.ndarray) -> tuple[float, float]:
     """The weighted fit, left in `work` and `small`. Returns y'PPy and the trace of P, equal at a maximum."""
-    rank = len(q)
-    gram, root, right, coef = small[0], small[1], small[2, :rank], small[3, :rank]
-    weight, residual, spare = work[_WEIGHT, :n], work[_RESIDUAL, :n], work[_SPARE, :n]
-    trace = 0.0
-    for i in range(n):
-        weight[i], residual[i] = 1 / (work[_VARIANCE, i] + tau2), work[_START, i]
-        trace += weight[i]
+    rank, width = len(q) - 1, padded(n)
+    root, coef, trace = small[1], small[2, :rank], 0.0
+    for i in range(width):
+        work[_WEIGHT, i] = 1 / (work[_VARIANCE, i] + tau2)
+        trace += work[_WEIGHT, i]
+    gram = small[0]
+    gram[:] = 0.0
+    add_gram(q[:, :width], work[_WEIGHT : _WEIGHT + 1], gram)
     for a in range(rank):
-        for i in range(n):
-            spare[i] = weight[i] * q[a, i]
-        right[a], sums = dot(spare, residual), row(gram, a)
-        for b in range(a + 1):
-            sums[b] = dot(spare, q[b])
-        if sums[a] == 0:  # a direction that the outcome's rows say nothing about
-            sums[a] = 1.0
+        if row(gram, a)[a] == 0:  # a direction that the outcome's rows say nothing about
+            row(gram, a)[a] = 1.0
     if not inverse_root(gram, root, coef):
         return np.nan, np.nan
-    solve_with_root(root, right, coef)
-    for a in range(rank):
-        add_scaled(-coef[a], q[a, :n], residual)
-        spare[:] = 0.0
-        for b in range(a + 1):
-            add_scaled(row(root, a)[b], q[b, :n], spare)
-        for i in range(n):
-            trace -= (weight[i] * spare[i]) ** 2
-    squares = 0.0
-    for i in range(n):
-        squares += (weight[i] * residual[i]) ** 2
-    return squares, trace
+    solve_with_root(root, row(gram, rank), coef)
+    fitted = squares = splat(0.0)
+    for i in range(0, width, BLOCK):
+        for k in range(rank):
+            for part, value in enumerate(_combination(row(root, k), q, i)):
+                weighted = value * load(work, _WEIGHT, i + part * LANES)
+                fitted = fitted + weighted * weighted
+        for part, value in enumerate(_combination(coef, q, i)):
+            residual = load(q, rank, i + part * LANES) - value
+            store(work, _RESIDUAL, i + part * LANES, residual)
+            weighted = residual * load(work, _WEIGHT, i + part * LANES)
+            squares = squares + weighted * weighted
+    return lane_sum(squares), trace - lane_sum(fitted)
 
 
 @leaf
@@ -140,7 +153,7 @@ def _deviance(tau2: float, n: int, q: np.ndarray, work: np.ndarray, small: np.nd
     total = _weighted_squares(n, work)
     for i in range(n):
         total -= np.log(work[_WEIGHT, i])
-    for a in range(len(q)):
+    for a in range(len(q) - 1):
         total -= 2 * np.log(row(small[1], a)[a])
     return total
 
@@ -190,7 +203,7 @@ def _set_sensitivity(
     weight, information = work[_WEIGHT, :n], 0.0
     for i in range(n):
         information += weight[i] ** 2
-    for a in range(len(q)):
+    for a in range(len(q) - 1):
         own = whitened[a, :n]
         own[:] = 0.0
         for b in range(a + 1):
@@ -248,34 +261,36 @@ def _fit(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     """Coefficients; roots; sensitivities; and tau2, the weighted squares, Cochran's Q and the typical variance.
 
-    Each outcome's least-squares residuals are refitted in the orthonormal basis q of its own rows.
+    Each outcome's least-squares residuals are refitted in the orthonormal basis q of its own rows, and kept as
+    its last row. Infinite variances pad the rows to whole vectors.
     """
     (rank, n_obs), size = z.shape, len(effects)
     coef, table, found = start.copy(), np.full((size, roots.shape[1]), np.nan), np.full((4, size), np.nan)
-    q, own, work = np.empty((rank, n_obs)), np.empty((rank, n_obs)), np.empty((_SPARE + 1, n_obs))
-    small, sensitivity = np.zeros((4, roots.shape[1])), np.full((size, roots.shape[1] * between), np.nan)
+    q, work = aligned_zeros(rank + 1, padded(n_obs)), aligned_zeros(_RESIDUAL + 1, padded(n_obs))
+    own, small = np.empty((rank, n_obs)), np.zeros((3, roots.shape[1] + rank + 1))
+    sensitivity = np.full((size, roots.shape[1] * between), np.nan)
     for j in which:
         n, root = 0, roots[pattern[j]]
+        q[:], work[_VARIANCE] = 0.0, np.inf
         for i in range(n_obs):
             if scale[i] > 0 and not np.isnan(effects[j, i]):
-                work[_START, n], work[_VARIANCE, n] = effects[j, i] - shift[j], variances[j, i]
+                q[rank, n], work[_VARIANCE, n] = effects[j, i] - shift[j], variances[j, i]
                 for a in range(rank):
                     own[a, n] = z[a, i]
                 n += 1
         for a in range(rank):
-            add_scaled(-start[j, a], own[a, :n], work[_START])
-            q[a] = 0.0
+            add_scaled(-start[j, a], own[a, :n], q[rank])
             for b in range(a + 1):
                 add_scaled(row(root, a)[b], own[b, :n], q[a])
         squares, trace = _solve(0.0, n, q, work, small)
         tau2, cochran = 0.0, _weighted_squares(n, work)
         if between:
-            spread = dot(work[_START, :n], work[_START]) / df[j]
+            spread = dot(q[rank, :n], q[rank]) / df[j]
             tau2 = _between_variance(squares / trace, spread, n, q, work, small)
             squares = _solve(tau2, n, q, work, small)[0]
         if np.isfinite(squares):
             for a in range(rank):
-                add_scaled(small[3, a], row(root, a), coef[j])
+                add_scaled(small[2, a], row(root, a), coef[j])
             multiply_lower(small[1], root, table[j], rank)
             found[0, j], found[1, j] = tau2, _weighted_squares(n, work)
             if between:

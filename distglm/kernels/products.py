@@ -35,7 +35,7 @@ def _update(a: Any, b: tuple, sums: tuple) -> tuple:
 
 
 @numba.extending.register_jitable
-def _four_from(first: int, size: int) -> tuple[int, int, int, int]:
+def four_from(first: int, size: int) -> tuple[int, int, int, int]:
     first, last = max(first, 0), max(size - 1, 0)  # shows the compiler that no index is negative
     return first, min(first + 1, last), min(first + 2, last), min(first + 3, last)
 
@@ -45,7 +45,7 @@ def add_product(a: np.ndarray, start: int, b: np.ndarray, out: np.ndarray, left:
     """out[:, left:] += a[:, start : start + len(b)] @ b, where the width of `b` is `padded`."""
     for j in range(0, b.shape[1], BLOCK):
         for top in range(0, len(a), 4):
-            i0, i1, i2, i3 = _four_from(top, len(a))
+            i0, i1, i2, i3 = four_from(top, len(a))
             s0 = s1 = s2 = s3 = (splat(0.0), splat(0.0), splat(0.0))
             for k in range(len(b)):
                 at = np.uint64(start + k)  # unsigned, so that there is no check for a negative index
@@ -68,9 +68,9 @@ def add_gram(a: np.ndarray, weights: np.ndarray | None, out: np.ndarray) -> None
     whole, zero = n - n % LANES, splat(0.0)
     for start in range(0, whole, _CHUNK):
         for top in range(0, size, 4):
-            i0, i1, i2, i3 = _four_from(top, size)
+            i0, i1, i2, i3 = four_from(top, size)
             for left in range(0, i3 + 1, 3):
-                j0, j1, j2, _ = _four_from(left, size)
+                j0, j1, j2, _ = four_from(left, size)
                 s0 = s1 = s2 = s3 = (zero, zero, zero)
                 for k in range(start, min(start + _CHUNK, whole), LANES):
                     values = load(a, j0, k), load(a, j1, k), load(a, j2, k)
@@ -85,7 +85,7 @@ def add_gram(a: np.ndarray, weights: np.ndarray | None, out: np.ndarray) -> None
                     i = top + step
                     for part in range(min(3, i + 1 - left) if i < size else 0):
                         out[i * (i + 1) // 2 + left + part] += lane_sum(sums[part])
-    for i in range(size):
+    for i in range(size if whole < n else 0):
         for j in range(i + 1):
             rest = 0.0
             for k in range(whole, n):

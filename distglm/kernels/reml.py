@@ -13,9 +13,12 @@ import numpy as np
 from distglm.kernels.basis import Rows
 from distglm.kernels.jit import jit, leaf
 from distglm.kernels.own_basis import own_basis
+from distglm.kernels.short_vectors import load_first, store_first
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status
-from distglm.kernels.triangular import add_scaled, dot, multiply_lower, row
+from distglm.kernels.transposition import as_rows
+from distglm.kernels.triangular import add_scaled, dot, multiply_lower, rotate, row
+from distglm.kernels.vectors import LANES, splat
 
 NO_RESIDUAL_DF, ZERO_SCALE, NOT_CONVERGED = map(
     int, (Status.NO_RESIDUAL_DF, Status.ZERO_SCALE, Status.NOT_CONVERGED)
@@ -75,7 +78,8 @@ def refit(
     scale = np.where(rows.scale > 0, rows.scale, np.nan)
     for first in range(0, which.size, step):
         some = which[first : first + step]
-        residuals = np.subtract(y.take(some, axis=1).T, start["shift"][some, None], order="C")
+        residuals = as_rows(y, some)
+        residuals -= start["shift"][some, None]
         residuals *= scale
         residuals -= start["coef"][some] @ z
         residuals *= 1 / start["sigma"][some, None]
@@ -136,15 +140,18 @@ def log_determinant(root: np.ndarray, size: int) -> float:
 @leaf
 def congruence(root: np.ndarray, matrix: np.ndarray, out: np.ndarray, work: np.ndarray) -> None:
     """out = R matrix R', all packed. `work` is (size + 1, size)."""
-    size = work.shape[1]
+    size, zero = work.shape[1], splat(0.0)
     for i in range(size):
         for k in range(i + 1):
             work[i, k] = work[k, i] = row(matrix, i)[k]
     for i in range(size):
-        for k in range(i + 1):
-            work[size, k] = dot(row(root, i), work[k])
-        for k in range(i + 1):
-            row(out, i)[k] = dot(row(root, k), work[size])
+        weights = row(root, i)
+        for left in range(0, i + 1, LANES):
+            total = zero
+            for k in range(i + 1):
+                total = total + splat(weights[k]) * load_first(work[k], left, i + 1 - left, zero)
+            store_first(work[size], left, i + 1 - left, total)
+        rotate(root, work[size], i + 1, row(out, i))
 
 
 @leaf

@@ -24,7 +24,14 @@ from distglm.kernels.reml import (
     runs,
 )
 from distglm.kernels.reml_caution import add_direction, finish
-from distglm.kernels.triangular import add_scaled, dot, inverse_root, row, solve_with_root
+from distglm.kernels.triangular import (
+    add_column_products,
+    add_scaled,
+    dot,
+    inverse_root,
+    row,
+    solve_with_root,
+)
 
 # Log variances, relative to least squares'. Below them the normal equations lose too many digits.
 _GROUP_FLOOR, _RESIDUAL_FLOOR = float(np.log(1e-9)), float(np.log(1e-11))
@@ -213,11 +220,9 @@ def _differentiate(strata: _Strata, x: np.ndarray, work: _Work) -> None:
     rank, root, rss, jacobian = work.square.shape[1] - 1, work.root, 1 / work.root[-1] ** 2, work.jacobian
     # The derivative of log|M[:rank, :rank]| + rss with respect to the packed M.
     work.total[:] = 0.0
-    for i in range(rank + 1):
-        for a in range(i + 1):
-            factor = 2 * row(root, i)[a] * (rss if i == rank else 1.0)
-            add_scaled(factor, row(root, i)[: a + 1], row(work.total, a))
     for a in range(rank + 1):
+        add_column_products(root, a, a, rank, 2.0, row(work.total, a))
+        add_column_products(root, a, rank, rank + 1, 2 * rss, row(work.total, a))
         row(work.total, a)[a] /= 2
     work.gradient[:], work.hessian[:], jacobian[:] = 0.0, 0.0, 0.0
     for c in range(strata.counts.size):

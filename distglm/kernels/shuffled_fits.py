@@ -7,16 +7,20 @@ where a shuffle leaves nothing to test.
 
 import numpy as np
 
+from distglm.kernels.bordered import factorise
 from distglm.kernels.gaps import pattern_grams
 from distglm.kernels.jit import jit, leaf
 from distglm.kernels.products import BLOCK, add_product, aligned_zeros
-from distglm.kernels.triangular import add_scaled, dot, row
+from distglm.kernels.triangular import combine_rows, dot, rotate, row
+from distglm.kernels.vectors import LANES
 
 TILE = 4 * BLOCK  # outcomes
 _DEPTH = 256  # observations at a time
 _CANCELLED = 1e-4  # a smaller residual share is computed from the residuals themselves
 ROUNDING = 1e-26  # of the sum of squares
 _LOST_PIVOT = 1e-10
+_CLEAR_PIVOT = 0.01  # of what the number of rows would give
+_WIDEST = 64  # design whose equations for a vector of outcomes stay in the cache
 
 
 @leaf
@@ -119,21 +123,17 @@ def reduced_root(gram: np.ndarray, root: np.ndarray, n_tested: int) -> int:
     rank, size = 0, int((2 * gram.size) ** 0.5)
     for i in range(size):
         column, new = row(gram, i), row(root, i)
-        pivot = column[i]
-        new[:] = 0.0
-        for k in range(i):
-            along = dot(row(root, k), column)
-            pivot -= along * along
-            add_scaled(-along, row(root, k), new)
-        new[i] = 1.0
+        pivot = column[i] - rotate(root, column, i, new)
+        factor = 1 / np.sqrt(pivot)
+        combine_rows(root, new, i, -factor, new)
+        new[i] = factor
         # Rounding errors grow with the weights of the combination that is left.
-        kept = pivot > max(_LOST_PIVOT, 1e-14 * dot(new, new))
-        if not kept and i >= size - n_tested:
+        if pivot > _LOST_PIVOT and dot(new, new) < 1e14:
+            rank += 1
+        elif i >= size - n_tested:
             return -1
-        factor = 1 / np.sqrt(pivot) if kept else 0.0
-        for k in range(i + 1):
-            new[k] *= factor
-        rank += kept
+        else:
+            new[:] = 0.0
     return rank
 
 
@@ -155,6 +155,7 @@ def gappy_statistics(
     work, products, counts = aligned_zeros(_DEPTH, BLOCK), aligned_zeros(len(flat), TILE), seen.sum(axis=1)
     root, cross, rotated = np.empty(width * (width + 1) // 2), np.empty(width), np.empty(width)
     tested, whole, mostly_seen = rotated[width - n_tested :], np.zeros(root.size), 2 * counts > n_obs
+    equations = aligned_zeros(root.size + width + 1 if width <= _WIDEST else 0, LANES)
     for first in range(0, len(residuals), TILE):
         tile, own = residuals[first : first + TILE], pattern[first : first + TILE]
         low, high = own[0], own[-1] + 1
@@ -162,20 +163,26 @@ def gappy_statistics(
         for k in range(n_shuffles):
             for c in range(width):  # Smith's method may have zeroed a column
                 row(whole, c)[c] = dot(designs[k, c], designs[k, c])
-            grams, rank = pattern_grams(by_row[k], whole, gaps[low:high], used, mostly_seen[low:high]), 0
+            grams, rank, solved = (
+                pattern_grams(by_row[k], whole, gaps[low:high], used, mostly_seen[low:high]),
+                0,
+                -1,
+            )
+            crosses, found = products[k * width : (k + 1) * width], (out[k, first:], dfs[k, first:])
+            _clear_statistics(grams, own, crosses, counts, n_obs, n_tested, joint, equations, *found)
             for j in range(len(tile)):
-                if j == 0 or own[j] != own[j - 1]:
-                    rank = reduced_root(grams[own[j] - low], root, n_tested)
+                if not np.isnan(out[k, first + j]):
+                    continue
+                if own[j] != solved:
+                    rank, solved = reduced_root(grams[own[j] - low], root, n_tested), own[j]
                 df = counts[own[j]] - rank
                 if rank < 0 or df < 1:
                     continue
                 for c in range(width):
-                    cross[c] = products[k * width + c, j]
-                rss = 1 - _rotate(root, cross, rotated)
+                    cross[c] = crosses[c, j]
+                rss = 1 - rotate(root, cross, width, rotated)
                 if rss < _CANCELLED:
-                    cross[:] = 0.0
-                    for c in range(width):
-                        add_scaled(rotated[c], row(root, c), cross)
+                    combine_rows(root, rotated, width, 1.0, cross)
                     rss = _true_rss(designs[k], cross, tile[j], seen[own[j]])
                 out[k, first + j] = _ratio(rotated[-1], dot(tested, tested), rss, n_tested, df, joint)
                 dfs[k, first + j] = df
@@ -183,7 +190,37 @@ def gappy_statistics(
 
 
 @leaf
-def _rotate(root: np.ndarray, cross: np.ndarray, out: np.ndarray) -> float:
-    for c in range(out.size):
-        out[c] = dot(row(root, c), cross)
-    return dot(out, out)
+def _clear_statistics(
+    grams: np.ndarray,
+    pattern: np.ndarray,
+    crosses: np.ndarray,
+    counts: np.ndarray,
+    n_obs: int,
+    n_tested: int,
+    joint: bool,
+    equations: np.ndarray,
+    out: np.ndarray,
+    dfs: np.ndarray,
+) -> None:
+    """Fill in a vector of outcomes at a time, but for any whose gaps nearly lose a column or leave no residual."""
+    width, packed = len(crosses), grams.shape[1]
+    for first in range(0, pattern.size if len(equations) else 0, LANES):
+        for lane in range(LANES):
+            j = min(first + lane, pattern.size - 1)
+            gram = grams[pattern[j] - pattern[0]]
+            for k in range(packed):
+                equations[k, lane] = gram[k]
+            for c in range(width):
+                equations[packed + c, lane] = crosses[c, j]
+            equations[packed + width, lane] = 1.0
+        factorise(equations, width + 1)
+        for lane in range(min(LANES, pattern.size - first)):
+            n, rss, explained = counts[pattern[first + lane]], equations[packed + width, lane], 0.0
+            clear = n > width and rss >= _CANCELLED
+            for c in range(width):
+                clear &= equations[c * (c + 3) // 2, lane] ** 2 * _CLEAR_PIVOT * n < n_obs
+            for c in range(width - n_tested, width):
+                explained += equations[packed + c, lane] ** 2
+            if clear:
+                last, df = equations[packed + width - 1, lane], n - width
+                out[first + lane], dfs[first + lane] = _ratio(last, explained, rss, n_tested, df, joint), df

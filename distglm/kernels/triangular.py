@@ -1,20 +1,29 @@
 """Small symmetric and lower-triangular matrices, packed row by row."""
 
+from functools import cache
+
 import numpy as np
 
 from distglm.kernels.jit import inline, jit, leaf
+from distglm.kernels.short_vectors import load_first, store_first
+from distglm.kernels.vectors import LANES, lane_sum, splat
+
+
+@cache
+def _lower(size: int) -> np.ndarray:
+    return np.tri(size, dtype=bool)
 
 
 def pack(matrices: np.ndarray) -> np.ndarray:
     """The lower triangles of (..., size, size) matrices."""
-    return np.ascontiguousarray(matrices[..., np.tri(matrices.shape[-1], dtype=bool)])
+    return np.ascontiguousarray(matrices[..., _lower(matrices.shape[-1])])
 
 
 def unpack(packed: np.ndarray) -> np.ndarray:
     """Lower-triangular (..., size, size) matrices."""
     size = int((2 * packed.shape[-1]) ** 0.5)
     matrices = np.zeros((*packed.shape[:-1], size, size))
-    matrices[..., np.tri(size, dtype=bool)] = packed
+    matrices[..., _lower(size)] = packed
     return matrices
 
 
@@ -51,6 +60,50 @@ def add_scaled(factor: float, a: np.ndarray, out: np.ndarray) -> None:
 
 
 @leaf
+def rotate(root: np.ndarray, vector: np.ndarray, size: int, out: np.ndarray) -> float:
+    """out = K vector, for the leading block of this size. Returns its sum of squares."""
+    zero, start, squares = splat(0.0), 0, 0.0
+    for i in range(size):
+        total = zero
+        for left in range(0, i + 1, LANES):
+            count = i + 1 - left
+            total = total + load_first(root, start + left, count, zero) * load_first(
+                vector, left, count, zero
+            )
+        out[i] = value = lane_sum(total)
+        start, squares = start + i + 1, squares + value * value
+    return squares
+
+
+@leaf
+def combine_rows(root: np.ndarray, weights: np.ndarray, size: int, factor: float, out: np.ndarray) -> None:
+    """out = factor K' weights, for the leading block of this size. `out` may be `weights`."""
+    zero = splat(0.0)
+    for left in range(0, size, LANES):
+        total, start = zero, left * (left + 3) // 2
+        for i in range(left, size):
+            total = total + splat(weights[np.uint64(i)]) * load_first(root, start, i + 1 - left, zero)
+            start += i + 1
+        store_first(out, left, size - left, splat(factor) * total)
+
+
+@leaf
+def add_column_products(
+    root: np.ndarray, column: int, first: int, last: int, factor: float, out: np.ndarray
+) -> None:
+    """To `out`, add `factor` times the packed row `column` of B'B, where B is the rows first:last of K."""
+    zero = splat(0.0)
+    for left in range(0, column + 1, LANES):
+        total, start, count = zero, first * (first + 1) // 2, column + 1 - left
+        for i in range(first, last):
+            total = total + splat(root[np.uint64(start + column)]) * load_first(
+                root, start + left, count, zero
+            )
+            start += i + 1
+        store_first(out, left, count, load_first(out, left, count, zero) + splat(factor) * total)
+
+
+@leaf
 def inverse_root(gram: np.ndarray, root: np.ndarray, work: np.ndarray) -> bool:
     """Set `root` to the lower-triangular K with K'K = gram^-1. False if `gram` is not positive definite.
 
@@ -58,38 +111,26 @@ def inverse_root(gram: np.ndarray, root: np.ndarray, work: np.ndarray) -> bool:
     """
     for i in range(work.size):
         column, new = row(gram, i), row(root, i)
-        pivot = column[i]
-        for k in range(i):
-            work[k] = dot(row(root, k), column)
-            pivot -= work[k] * work[k]
+        pivot = column[i] - rotate(root, column, i, work)
         if not pivot > 0:
             return False
-        inverse = 1 / np.sqrt(pivot)
-        new[:] = 0.0
-        new[i] = inverse
-        for k in range(i):
-            add_scaled(-inverse * work[k], row(root, k), new)
+        new[i] = inverse = 1 / np.sqrt(pivot)
+        combine_rows(root, work, i, -inverse, new)
     return True
 
 
 @leaf
 def solve_with_root(root: np.ndarray, right: np.ndarray, out: np.ndarray) -> float:
     """Set out = K'K right, and return right' K'K right."""
-    out[:] = 0.0
-    explained = 0.0
-    for i in range(out.size):
-        rotated = dot(row(root, i), right)
-        add_scaled(rotated, row(root, i), out)
-        explained += rotated * rotated
+    explained = rotate(root, right, out.size, out)
+    combine_rows(root, out, out.size, 1.0, out)
     return explained
 
 
 @leaf
 def multiply_lower(left: np.ndarray, right: np.ndarray, out: np.ndarray, size: int) -> None:
-    out[:] = 0.0
     for i in range(size):
-        for k in range(i + 1):
-            add_scaled(row(left, i)[k], row(right, k), row(out, i))
+        combine_rows(right, row(left, i), i + 1, 1.0, row(out, i))
 
 
 @jit
@@ -100,8 +141,7 @@ def covariances(roots: np.ndarray, contrast: np.ndarray) -> np.ndarray:
     rotated = np.empty((n_rows, size))
     for j in range(len(roots)):
         for a in range(n_rows):
-            for i in range(size):
-                rotated[a, i] = dot(row(roots[j], i), contrast[a])
+            rotate(roots[j], contrast[a], size, rotated[a])
             for b in range(a + 1):
                 out[j, a, b] = out[j, b, a] = dot(rotated[a], rotated[b])
     return out
@@ -110,11 +150,10 @@ def covariances(roots: np.ndarray, contrast: np.ndarray) -> np.ndarray:
 @jit
 def variances(roots: np.ndarray, contrast: np.ndarray) -> np.ndarray:
     """The diagonals of `covariances`."""
-    out = np.zeros((len(roots), len(contrast)))
+    out, rotated = np.empty((len(roots), len(contrast))), np.empty(contrast.shape[1])
     for j in range(len(roots)):
         for a in range(len(contrast)):
-            for i in range(contrast.shape[1]):
-                out[j, a] += dot(row(roots[j], i), contrast[a]) ** 2
+            out[j, a] = rotate(roots[j], contrast[a], rotated.size, rotated)
     return out
 
 
@@ -140,5 +179,5 @@ def quadratic_forms(matrices: np.ndarray, which: np.ndarray, vectors: np.ndarray
             roots[j] = np.nan
     out = np.empty(len(vectors))
     for j in range(len(vectors)):
-        out[j] = solve_with_root(roots[which[j]], vectors[j], work)
+        out[j] = rotate(roots[which[j]], vectors[j], size, work)
     return out
