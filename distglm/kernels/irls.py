@@ -17,16 +17,27 @@ from distglm.kernels.own_basis import (
     workspace,
 )
 from distglm.kernels.products import add_gram
-from distglm.kernels.triangular import add_scaled, dot, inverse_root, multiply_lower, row, solve_with_root
+from distglm.kernels.triangular import (
+    add_scaled,
+    combine_rows,
+    dot,
+    inverse_root,
+    multiply_lower,
+    row,
+    solve_with_root,
+)
 from distglm.kernels.vectors import LANES, lane_sum, load, splat
 
 NORMAL_QUARTILE = 0.6744897501960817
-_RIDGE = 1e-12  # holds still a direction whose rows have all lost their weight
+RIDGE = 1e-12  # holds still a direction whose rows have all lost their weight
 _UNDAMPED_ITERATIONS = 60
+NEWTON_ROWS = 100  # with fewer, the objective is too rough for Newton's steps
 
 # Columns of the sums that the covariance and R squared need.
 WEIGHT, SLOPE, SLOPE_SQUARED, PSI_SQUARED, RSS, MASS, TOTAL, TOTAL_SQUARED = range(8)
 N_SUMS = 8
+# The columns of an outcome's progress, after its coefficients in its own basis.
+SCALE, ITERATION, CONVERGED = -3, -2, -1
 
 
 @leaf
@@ -73,7 +84,7 @@ def gradient(q: np.ndarray, work: np.ndarray, out: np.ndarray) -> None:
 def weighted_root(gram: np.ndarray, root: np.ndarray, work: np.ndarray) -> None:
     """The root of the inverse Gram matrix, which gains a ridge."""
     for k in range(work.size):
-        row(gram, k)[k] += _RIDGE
+        row(gram, k)[k] += RIDGE
     inverse_root(gram, root, work)
 
 
@@ -111,24 +122,22 @@ def next_scale(scale: float, found: float, iteration: int) -> float:
 
 
 @leaf
-def is_zero(scale: float, coef: np.ndarray, offset: float, n: int) -> bool:
+def is_zero(scale: float, coef_squares: float, offset: float, n: int) -> bool:
     """Whether the scale is only rounding error. `offset` is the size of the shift after weighting."""
-    return scale <= 1e-13 * np.sqrt(dot(coef, coef) / n) + 2e-16 * offset
+    return scale <= 1e-13 * np.sqrt(coef_squares / n) + 2e-16 * offset
 
 
 @leaf
-def change(step: np.ndarray, scale: float, found: float, n: int) -> float:
+def change(step_squares: float, scale: float, found: float, n: int) -> float:
     """The root mean square change of the fitted values, or that of the scale, relative to the scale."""
-    return max(np.sqrt(dot(step, step) / n), abs(found - scale)) / found
+    return max(np.sqrt(step_squares / n), abs(found - scale)) / found
 
 
 @leaf
 def to_shared_basis(
     root: np.ndarray, coef: np.ndarray, own_root: np.ndarray, coef_out: np.ndarray, root_out: np.ndarray
 ) -> None:
-    coef_out[:] = 0.0
-    for k in range(coef.size):
-        add_scaled(coef[k], row(root, k), coef_out)
+    combine_rows(root, coef, coef.size, 1.0, coef_out)
     multiply_lower(own_root, root, root_out, coef.size)
 
 
@@ -145,6 +154,23 @@ def _largest_variance(root: np.ndarray, work: np.ndarray) -> float:
 
 
 @leaf
+def set_outcome(
+    y: np.ndarray, observed: np.ndarray, centred: bool, q: np.ndarray, work: np.ndarray, coef: np.ndarray
+) -> tuple[float, float]:
+    """Put its values in `work`, and least squares' fit in `coef`. Returns the shift, and its size after weighting."""
+    n = observed.size
+    values, unit = work[VALUE, :n], work[UNIT, :n]
+    for i in range(n):
+        values[i] = y[observed[i]]
+    shift = sample_median(values, work[SPARE]) if centred else 0.0
+    for i in range(n):
+        values[i] = work[RESIDUAL, i] = (values[i] - shift) * unit[i]
+        work[WEIGHTS, i] = 1.0
+    gradient(q, work, coef)
+    return shift, abs(shift) * np.sqrt(dot(unit, unit) / n)
+
+
+@leaf
 def _iterate(
     q: np.ndarray,
     stretch: np.ndarray,
@@ -155,22 +181,24 @@ def _iterate(
     tuning: float,
     tolerance: float,
     max_iterations: int,
-    coef: np.ndarray,
+    progress: np.ndarray,
     root: np.ndarray,
     small: np.ndarray,
 ) -> tuple[float, int, bool]:
-    """Iterate from least squares. Returns the scale (0 if it vanished), the iterations, and convergence."""
-    n, rank = stretch.size, coef.size
+    """Iterate from `progress`. Returns the scale (0 if it vanished), the iterations, and convergence."""
+    n, rank, coef = stretch.size, len(q), progress[:SCALE]
     size, gram, push, step = work[SIZE, :n], small[0], small[1, :rank], small[2, :rank]
-    for i in range(n):
-        work[WEIGHTS, i], work[RESIDUAL, i] = 1.0, work[VALUE, i]
-    gradient(q, work, coef)
-    scale, moved, converged, iteration = 0.0, np.inf, False, 0
-    newton, may_use_newton = False, n >= max(100, 10 * rank)
+    scale, moved, converged, iteration = (
+        progress[SCALE],
+        np.inf,
+        progress[CONVERGED] > 0,
+        int(progress[ITERATION]),
+    )
+    newton, may_use_newton = False, n >= max(NEWTON_ROWS, 10 * rank)
     while True:
         find_residuals(q, stretch, coef, work)
         found = middle(size, ranks[0], ranks[1], scale * NORMAL_QUARTILE, work[SPARE]) / NORMAL_QUARTILE
-        if is_zero(found, coef, offset, n):
+        if is_zero(found, dot(coef, coef), offset, n):
             return 0.0, iteration, True
         previous, scale = scale, next_scale(scale, found, iteration)
         weigh(size, tuning * scale, bisquare, work[WEIGHTS])
@@ -190,7 +218,7 @@ def _iterate(
         gradient(q, work, push)
         solve_with_root(root, push, step)
         add_scaled(1.0, step, coef)
-        last, moved = moved, change(step, previous or found, found, n)
+        last, moved = moved, change(dot(step, step), previous or found, found, n)
         if newton and iteration > 3 and moved > 0.7 * last:
             newton = may_use_newton = False
         # Newton's steps shrink fast, so little is left after this one.
@@ -216,6 +244,7 @@ def fit_outcomes(
     leverage: bool,
     tolerance: float,
     max_iterations: int,
+    progress: np.ndarray,
     coef: np.ndarray,
     shift: np.ndarray,
     table: np.ndarray,
@@ -225,36 +254,37 @@ def fit_outcomes(
     converged: np.ndarray,
     weight_sums: np.ndarray,
 ) -> None:
-    """Fit the outcomes `which`, whose data are the rows of `y`, filling the arrays from `coef` on."""
-    own_coef, own_root, small = np.empty(len(z)), np.zeros(roots.shape[1]), np.empty((3, roots.shape[1]))
+    """Fit the outcomes `which`, whose data are the rows of `y`, filling the arrays from `coef` on.
+
+    Each goes on from its row of `progress`, or starts from least squares if that has no iterations.
+    """
+    start, own_root, small = np.empty(len(z)), np.zeros(roots.shape[1]), np.empty((3, roots.shape[1]))
     first = 0
     while first < which.size:
         root, observed = roots[pattern[which[first]]], observed_rows(y[first], row_scale)
         q, stretch = own_basis(z, root, observed, leverage)
         work, n, number, n_fitted = workspace(row_scale, observed), observed.size, pattern[which[first]], 0
-        values, unit, total_weights = work[VALUE, :n], work[UNIT, :n], np.zeros(n)
+        total_weights = np.zeros(n)
         while first < which.size and pattern[which[first]] == number:
-            j = which[first]
-            for i in range(n):
-                values[i] = y[first, observed[i]]
-            shift[j] = centre = sample_median(values, work[SPARE]) if centred else 0.0
-            for i in range(n):
-                values[i] = (values[i] - centre) * unit[i]
+            j, own = which[first], progress[first]
+            shift[j], offset = set_outcome(
+                y[first], observed, centred, q, work, start if own[ITERATION] else own[:SCALE]
+            )
             scale[j], iterations[j], converged[j] = _iterate(
                 q,
                 stretch,
                 work,
-                abs(centre) * np.sqrt(dot(unit, unit) / n),
+                offset,
                 middle_ranks(n, ranks[j], leverage),
                 bisquare,
                 tuning,
                 tolerance,
                 max_iterations,
-                own_coef,
+                own,
                 own_root,
                 small,
             )
-            to_shared_basis(root, own_coef, own_root, coef[j], table[j])
+            to_shared_basis(root, own[:SCALE], own_root, coef[j], table[j])
             if scale[j] > 0 and converged[j]:
                 add_sums(work, n, tuning * scale[j], bisquare, sums[j])
                 add_scaled(1.0, work[WEIGHTS, :n], total_weights)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from distglm.errors import DistGLMError, unknown
-from distglm.kernels import irls, least_squares, observations
+from distglm.kernels import irls, irls_lanes, least_squares, observations
 from distglm.kernels.basis import Rows
 from distglm.kernels.own_basis import own_basis
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
+from distglm.kernels.transposition import as_rows
 
 _TUNING = {"bisquare": 4.685, "huber": 1.345}
 _TILE_BYTES = 2**20
@@ -100,11 +101,11 @@ def reweight(rows: Rows, y: np.ndarray, start: Solution, robust: Robust) -> tupl
     which, width = start.testable_by_pattern(), max(_TILE_BYTES // (8 * len(y)), 16)
     for first in range(0, which.size, width):
         tile = which[first : first + width]
-        irls.fit_outcomes(
+        problem = (
             rows.z,
             rows.scale,
             rows.centred,
-            np.ascontiguousarray(y.T[tile], dtype=float),
+            as_rows(y, tile),
             tile,
             roots.table,
             roots.pattern,
@@ -114,6 +115,14 @@ def reweight(rows: Rows, y: np.ndarray, start: Solution, robust: Robust) -> tupl
             bool(robust.leverage),
             float(robust.tol),
             int(robust.max_iter),
+        )
+        if rows.count < irls.NEWTON_ROWS:
+            progress = irls_lanes.advance(*problem, irls_lanes.sorting_network(rows.count))
+        else:
+            progress = np.zeros((tile.size, len(rows.z) + 3))
+        irls.fit_outcomes(
+            *problem,
+            progress,
             estimates.coef,
             estimates.shift,
             estimates.table,
