@@ -1,4 +1,4 @@
-"""The small-sample theory of clustered errors: the CR2 adjustment and its degrees of freedom.
+"""The small-sample theory of clustered errors: CR2's degrees of freedom.
 
 After Bell and McCaffrey (2002), with the approximate Hotelling test of Pustejovsky and Tipton (2018).
 The basis q is (n_obs, rank) and orthonormal, with the rows of cluster g from starts[g] on.
@@ -6,59 +6,27 @@ The basis q is (n_obs, rank) and orthonormal, with the rows of cluster g from st
 
 import numpy as np
 
+from distglm.kernels.cluster_roots import adjust_clusters
 from distglm.kernels.jit import jit, leaf
-from distglm.kernels.own_basis import FULL_LEVERAGE
+from distglm.kernels.short_vectors import load_first, store_first
 from distglm.kernels.triangular import add_scaled, dot
+from distglm.kernels.vectors import LANES, splat
 
-_SERIES_LEVERAGE = 0.3  # below this, a power series is quicker than an eigendecomposition
 _SHARED = 2.0  # a cluster's effect, over the variance of its rows' own errors
 
 
-@jit
-def adjust_clusters(q: np.ndarray, starts: np.ndarray, adjust: bool) -> tuple[np.ndarray, np.ndarray]:
-    """(I - H_gg)^-1/2 q_g for each cluster if `adjust`, and the directions that one cluster decides alone."""
-    rank, out = q.shape[1], q.copy()
-    alone, n_alone = np.empty((rank, rank)), 0
-    hat, term = np.empty((rank, rank)), np.empty((2, rank, rank))
-    for g in range(starts.size - 1):
-        block, result = q[starts[g] : starts[g + 1]], out[starts[g] : starts[g + 1]]
-        leverage = dot(block.ravel(), block.ravel())
-        if leverage < FULL_LEVERAGE and not adjust:
-            continue
-        if leverage < _SERIES_LEVERAGE and len(block) <= rank:
-            _inverse_root_series(block, leverage, hat, term, result)
-            continue
-        left, singular, right = np.linalg.svd(block, full_matrices=False)
-        for k in range(singular.size):
-            full = singular[k] ** 2 > FULL_LEVERAGE
-            if full and n_alone < rank:
-                alone[n_alone] = right[k]
-                n_alone += 1
-            change = (0.0 if full else 1 / np.sqrt(1 - singular[k] ** 2)) - 1
-            for i in range(len(block) if adjust else 0):
-                add_scaled(change * singular[k] * left[i, k], right[k], result[i])
-    return out, alone[:n_alone]
-
-
 @leaf
-def _inverse_root_series(
-    block: np.ndarray, leverage: float, hat: np.ndarray, term: np.ndarray, out: np.ndarray
+def _cluster_sums(
+    q: np.ndarray, weights: np.ndarray, starts: np.ndarray, out: np.ndarray, first: int
 ) -> None:
-    """Add ((I - H)^-1/2 - I) block to `out`, by the binomial series in Horner's form."""
-    n = len(block)
-    for i in range(n):
-        for j in range(n):
-            hat[i, j], term[0, i, j], term[1, i, j] = dot(block[i], block[j]), 0.0, 0.0
-    for power in range(int(-33 / np.log(leverage)) + 1, 0, -1):
-        for i in range(n):
-            for j in range(n):
-                product = hat[i, j]
-                for k in range(n):
-                    product += hat[i, k] * term[power % 2, k, j]
-                term[1 - power % 2, i, j] = product * (1 - 0.5 / power)
-    for i in range(n):
-        for j in range(n):
-            add_scaled(term[0, i, j], block[j], out[i])
+    """Each cluster's weighted sum of rows, in the columns of `out` from `first` on."""
+    rank, zero = q.shape[1], splat(0.0)
+    for g in range(len(out)):
+        for left in range(0, rank, LANES):
+            total = zero
+            for i in range(np.uint64(starts[g]), np.uint64(starts[g + 1])):
+                total = total + splat(weights[i]) * load_first(q[i], left, rank - left, zero)
+            store_first(out[g], first + left, rank - left, total)
 
 
 @jit
@@ -74,23 +42,22 @@ def effective_df(q: np.ndarray, starts: np.ndarray, contrast: np.ndarray) -> tup
         for t in list(range(s)) * 2:  # twice is enough for Gram-Schmidt
             add_scaled(-dot(unit[s], unit[t]), unit[t], unit[s])
         unit[s] /= np.sqrt(dot(unit[s], unit[s]))
-    sums = np.zeros((starts.size - 1, rank))
-    for g in range(len(sums)):
-        for i in range(starts[g], starts[g + 1]):
-            add_scaled(1.0, q[i], sums[g])
+    sums = np.empty((starts.size - 1, rank))
+    _cluster_sums(q, np.ones(len(q)), starts, sums, 0)
     if k > 1:  # principal axes, so that it does not matter how the hypothesis is written
         shared = np.dot(sums, unit.T)
         unit = np.dot(np.linalg.eigh(np.dot(shared.T, shared))[1].T, unit)
     # The estimate's moments follow from P_gh = [g = h] u_g'u_g - v_g'v_h, with v_g = q_g'u_g.
-    v = np.zeros((starts.size - 1, k * rank))
-    u = np.dot(adjusted, unit.T)
-    variability = _within_clusters(q, u, starts, v, np.empty((k, k)))
+    u, v = np.dot(unit, adjusted.T), np.empty((starts.size - 1, k * rank))
+    for s in range(k):
+        _cluster_sums(q, u[s], starts, v, s * rank)
+    variability = _within_clusters(u, starts, v)
     across = np.dot(v.T, v).reshape(k, rank, k, rank)
     for s, a, t, b in np.ndindex(k, rank, k, rank):
         variability += across[s, a, t, b] * (across[s, a, t, b] + across[t, a, s, b])
     left = inflation = 0.0
     for s in range(k):
-        own = u[:, s].copy(), v[:, s * rank : (s + 1) * rank].copy(), sums, starts, unit[s].copy()
+        own = u[s], v[:, s * rank : (s + 1) * rank].copy(), sums, starts, unit[s].copy()
         df, ratio = _under_dependence(*own, _SHARED)
         usual = _under_dependence(*own, 0.0)[0] if k > 1 else 2 / variability
         left, inflation = left + df / usual / k, inflation + ratio / k
@@ -130,24 +97,20 @@ def _under_dependence(
 
 
 @leaf
-def _within_clusters(
-    q: np.ndarray, u: np.ndarray, starts: np.ndarray, v: np.ndarray, own: np.ndarray
-) -> float:
-    """Fill `v`, and return what the pairs g = h add to the variability beyond their v_g'v_g."""
-    k, rank, total = u.shape[1], q.shape[1], 0.0
+def _within_clusters(u: np.ndarray, starts: np.ndarray, v: np.ndarray) -> float:
+    """What the pairs g = h add to the variability beyond their v_g'v_g."""
+    k, rank, total = len(u), v.shape[1] // len(u), 0.0
     for g in range(len(v)):
-        own[:] = 0.0
-        for i in range(starts[g], starts[g + 1]):
-            for s in range(k):
-                add_scaled(u[i, s], q[i], v[g, s * rank :])
-                add_scaled(u[i, s], u[i], own[s])
         own_trace = projected_trace = 0.0
         for s in range(k):
             for t in range(k):
+                own = dot(u[s, starts[g] : starts[g + 1]], u[t, starts[g] :])
                 projected = dot(v[g, s * rank : (s + 1) * rank], v[g, t * rank :])
-                total += own[s, t] * (own[s, t] - 2 * projected)
-                projected_trace += projected if s == t else 0.0
-            own_trace += own[s, s]
+                total += own * (own - 2 * projected)
+                own_trace, projected_trace = (
+                    own_trace + own * (s == t),
+                    projected_trace + projected * (s == t),
+                )
         total += own_trace * (own_trace - 2 * projected_trace)
     return total
 

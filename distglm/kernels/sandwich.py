@@ -11,7 +11,8 @@ import numpy as np
 
 from distglm.kernels.absorption import Absorption
 from distglm.kernels.basis import Rows
-from distglm.kernels.clustering import adjust_clusters, cluster_rows
+from distglm.kernels.cluster_roots import adjust_clusters
+from distglm.kernels.clustering import cluster_rows
 from distglm.kernels.gaps import bit_words
 from distglm.kernels.jit import jit, leaf
 from distglm.kernels.orthogonal import members_by_pattern
@@ -27,7 +28,8 @@ from distglm.kernels.own_basis import (
 )
 from distglm.kernels.products import add_gram, aligned_zeros, padded
 from distglm.kernels.solution import Roots, Solution
-from distglm.kernels.triangular import add_scaled, multiply_lower, row
+from distglm.kernels.transposition import as_rows
+from distglm.kernels.triangular import add_column_products, add_scaled, multiply_lower, row
 
 UNCLUSTERED, CLUSTERED = ("HC0", "HC1", "HC2", "HC3"), ("CR1", "CR2")
 _POWERS = {
@@ -38,7 +40,7 @@ _POWERS = {
     "CR1": 0,
     "CR2": 1,
 }  # of 1 - h, dividing a squared residual
-_TILE_VALUES = 2**17
+_TILE_VALUES, _LEAST_TILE = 2**17, 64  # a tile's outcomes share the set-up of their patterns
 _ROUNDING = 1e-15  # of its trace: a meat is singular when there are fewer clusters than columns
 
 
@@ -85,12 +87,12 @@ class Sandwich:
         sums, n_clusters = np.zeros((len(solution), roots.table.shape[1])), np.zeros(len(solution), np.int64)
         which, unmeasured = solution.testable_by_pattern(), [np.empty((0, 1 + len(rows.z)))]
         if self.absorption is None:
-            tiles = np.array_split(which, which.size * len(y) // _TILE_VALUES + 1)
+            tiles = np.array_split(which, which.size // max(_TILE_VALUES // len(y), _LEAST_TILE) + 1)
         else:
             y, coef = self.absorption.residuals(rows, y, solution), np.zeros_like(coef)
             tiles = [which[members] for _, members in members_by_pattern(roots.pattern[which])]
         for tile in filter(len, tiles):
-            data = np.ascontiguousarray(y.T[tile], dtype=float)
+            data = as_rows(y, tile)
             observed = (rows.scale > 0) & ~np.isnan(data[0])
             absorbed = (
                 np.zeros(len(y)) if self.absorption is None else self.absorption.leverage(rows, observed)
@@ -273,9 +275,8 @@ def _covariance_roots(
             floor += _ROUNDING * row(meat, i)[i]
         for i in range(rank - 1, -1, -1):
             own = row(meat, i)
+            add_column_products(meat, i, i + 1, rank, -1.0, own)
             inverse = 1 / np.sqrt(own[i]) if own[i] > floor else 0.0
             for k in range(i + 1):
                 own[k] *= inverse
-            for k in range(i):
-                add_scaled(-own[k], own[: k + 1], row(meat, k))
         multiply_lower(meat, table[pattern[j]], out[j], rank)

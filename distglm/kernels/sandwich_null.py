@@ -7,7 +7,6 @@ from distglm.kernels.basis import Rows
 from distglm.kernels.cautious_nulls import GuardedNull, WidenedNull
 from distglm.kernels.clustering import cluster_rows, effective_df
 from distglm.kernels.contrasts import Contrast, ExactNull, Null
-from distglm.kernels.orthogonal import members_by_pattern
 from distglm.kernels.sandwich import Sandwich
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status
@@ -49,11 +48,15 @@ def _if_it_matters(guard: WidenedNull, df: np.ndarray) -> WidenedNull:
 def _effective_df(solution: Solution, contrast: Contrast, sandwich: Sandwich, rows: Rows) -> np.ndarray:
     roots, gaps, out = solution.gram_roots, solution.roots["gaps"], np.full((len(solution), 3), np.nan)
     tested = np.flatnonzero(contrast.status(solution) == Status.OK)
-    for number, members in members_by_pattern(roots.pattern[tested]):
-        words = gaps.table[gaps.pattern[tested[members[0]]]]
-        missing = np.unpackbits(words.view(np.uint8), count=rows.scale.size, bitorder="little")
-        observed, root = (rows.scale > 0) & (missing == 0), triangular.unpack(roots.table[number])
+    patterns, examples, which = np.unique(roots.pattern[tested], return_index=True, return_inverse=True)
+    found, usable = np.empty((patterns.size, 3)), rows.scale > 0
+    for k, (number, words) in enumerate(
+        zip(patterns, gaps.table[gaps.pattern[tested[examples]]], strict=True)
+    ):
+        observed = usable > np.unpackbits(words.view(np.uint8), count=usable.size, bitorder="little")
         used, starts = cluster_rows(observed, *sandwich.grouping)
-        q = sandwich.design(rows, observed).T[used] @ root.T
-        out[tested[members]] = effective_df(q, starts, contrast.weights @ root.T)
+        z = rows.by_row if sandwich.absorption is None else sandwich.design(rows, observed).T
+        root = triangular.unpack(roots.table[number]).T
+        found[k] = effective_df(z.take(used, axis=0) @ root, starts, contrast.weights @ root)
+    out[tested] = found[which]
     return out
