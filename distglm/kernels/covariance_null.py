@@ -29,16 +29,12 @@ def slope_table(table: np.ndarray, pattern: np.ndarray) -> Roots:
     return Roots(table, pattern, np.empty((0, 0)), np.empty(0, np.int32))
 
 
-def lost_information(roots: Roots, pattern: int) -> np.ndarray:
-    """Added to an information matrix, this makes it invertible and changes nothing that is estimable."""
-    lost = roots.null[roots.null_pattern == pattern]
-    return lost.T @ lost
-
-
 def packed_lost_information(roots: Roots, which: np.ndarray) -> np.ndarray:
+    """Added to each outcome's information matrix, this makes it invertible and changes nothing that is estimable."""
     out = np.zeros((which.size, roots.table.shape[1]))
     for j in np.flatnonzero(np.isin(roots.pattern[which], roots.null_pattern)):
-        out[j] = pack(lost_information(roots, roots.pattern[which[j]]))
+        lost = roots.null[roots.null_pattern == roots.pattern[which[j]]]
+        out[j] = pack(lost.T @ lost)
     return out
 
 

@@ -16,8 +16,11 @@ _MOST_DISTINCT_GAPS = 32
 
 
 @dataclass(frozen=True)
-class _Markov:
-    """AR(1), with two terms for each length of gap. They are chosen not to cancel as rho nears 1."""
+class Markov:
+    """AR(1), with two terms for each length of gap, the commonest first. They don't cancel as rho nears 1.
+
+    For `weights`, the lengths and their counts may have leading axes that broadcast against theta's.
+    """
 
     gaps: np.ndarray
     counts: np.ndarray
@@ -34,7 +37,7 @@ class _Markov:
     def weights(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rho = np.tanh(theta)
         rho = rho if self.gaps.max() == 1 else rho**self.gaps
-        rest, out = (1 - rho) * (1 + rho), np.empty((*theta.shape[:-1], 1 + 2 * self.gaps.size))
+        rest, out = (1 - rho) * (1 + rho), np.empty((*theta.shape[:-1], 1 + 2 * self.gaps.shape[-1]))
         out[..., 0] = (1 - rho[..., 0]) / (1 + rho[..., 0])
         out[..., 1::2], out[..., 2::2] = rho / rest, -rho / (1 + rho)
         return out, (np.log(rest) * self.counts).sum(axis=-1)
@@ -74,7 +77,7 @@ class _Unbroken:
 class LagTerms:
     """`pieces` has each term's nonzero rows: their numbers, the rows and the design there. `grams` has its Z'QZ."""
 
-    form: _Markov | _Unbroken
+    form: Markov | _Unbroken
     pieces: list[tuple[np.ndarray | slice, sparse.csr_array, np.ndarray]]
     grams: np.ndarray
 
@@ -83,9 +86,9 @@ class LagTerms:
         """For a design in the timeline's order; None where few terms won't do."""
         gaps, counts = np.unique(timeline.gaps[timeline.gaps > 0], return_counts=True)
         lengths = np.unique(timeline.run, return_counts=True)[1]
-        form: _Markov | _Unbroken
+        form: Markov | _Unbroken
         if order == 1 and gaps.size <= _MOST_DISTINCT_GAPS:
-            form = _Markov(gaps[np.argsort(-counts)], -np.sort(-counts))
+            form = Markov(gaps[np.argsort(-counts)], -np.sort(-counts))
         elif gaps.max() == 1 and lengths.min() >= 2 * order:
             form = _Unbroken(order, lengths)
         else:

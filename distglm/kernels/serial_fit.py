@@ -10,8 +10,9 @@ from distglm.kernels.autoregression import Timeline, process, whitened_grams
 from distglm.kernels.basis import Rows
 from distglm.kernels.bordered import solve_bordered
 from distglm.kernels.covariance_null import packed_lost_information, slope_table
-from distglm.kernels.lag_terms import LagTerms
+from distglm.kernels.lag_terms import LagTerms, Markov
 from distglm.kernels.least_squares import fit_panel
+from distglm.kernels.own_lags import MOST_LENGTHS, most_lengths, own_terms
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
 from distglm.kernels.stencil_newton import Minimum, minimise_widely, slopes_along, spread_at, stencil
@@ -60,8 +61,8 @@ class Series:
 def residuals_of(
     z: np.ndarray, scale: np.ndarray, order: np.ndarray, y: np.ndarray, fit: Solution, which: np.ndarray
 ) -> np.ndarray:
-    """Weighted least-squares residuals of the ascending outcomes `which`, in the rows `order` of `z` and `scale`."""
-    picked = y[:, which[0] : which[-1] + 1] if which[-1] - which[0] < which.size else y[:, which]
+    """Weighted least-squares residuals of the outcomes `which`, in the rows `order` of `z` and `scale`."""
+    picked = y[:, which[0] : which[-1] + 1] if (np.diff(which) == 1).all() else y.take(which, axis=1)
     out = np.subtract(picked[order], fit["shift"][which], dtype=float, order="C")
     if (scale != 1).any():
         out *= scale[:, None]
@@ -98,15 +99,44 @@ class _Complete:
         return slopes @ (self.borders[..., :-1] - moved.swapaxes(0, 1))
 
 
-class _Filtered:
-    """Any outcomes, whitened afresh for each value of the parameters."""
+class _Separate:
+    """Outcomes that share no matrices. Their `residuals` are (n_outcomes, n_obs), with NaN in gaps."""
 
-    def __init__(self, series: Series, y: np.ndarray, fit: Solution, which: np.ndarray) -> None:
-        self.series, self.which, self.df = series, which, fit["df"][which]
-        residuals = residuals_of(series.z, series.scale, series.timeline.order, y, fit, which)
-        self.residuals = np.ascontiguousarray(residuals.T)
-        self.correlation = _neighbour_correlation(np.nan_to_num(residuals))
+    def __init__(self, series: Series, residuals: np.ndarray, fit: Solution, which: np.ndarray) -> None:
+        self.series, self.residuals, self.which, self.df = series, residuals, which, fit["df"][which]
+        self.correlation = _neighbour_correlation(np.where(residuals == residuals, residuals, 0).T)
         self.lost = packed_lost_information(fit.gram_roots, which)
+
+    def pull(self, slopes: np.ndarray, step: np.ndarray) -> np.ndarray:
+        """As `_Complete.pull`, from the slopes of the packed [[M, g], [g', s]]."""
+        size = self.lost.shape[1]
+        return slopes[..., size:-1] - np.einsum("jkab,jb->jka", unpack_symmetric(slopes[..., :size]), step)
+
+
+class _Linked(_Separate):
+    """AR(1), reduced to each outcome's own lag terms, for up to `most` lengths of gap."""
+
+    def __init__(
+        self, series: Series, residuals: np.ndarray, fit: Solution, which: np.ndarray, most: int
+    ) -> None:
+        super().__init__(series, residuals, fit, which)
+        timeline, z = series.timeline, np.empty(np.add(series.z.T.shape, (0, 1)))
+        z[:, :-1] = series.z.T
+        self.gaps, self.counts, self.terms = own_terms(z, residuals, timeline.run, timeline.time, most)
+        self.terms[:, -1, : self.lost.shape[1]] = self.lost
+
+    def solve(self, points: np.ndarray, which: np.ndarray, inverses: np.ndarray) -> tuple[np.ndarray, ...]:
+        """As `_Complete.solve`."""
+        weights, log_det = Markov(self.gaps[which, None], self.counts[which, None]).weights(points)
+        weights = np.concatenate([weights, np.ones_like(points)], axis=-1)
+        information, rss = solve_bordered(
+            np.empty((weights.shape[2], 0)), weights, self.terms, which, inverses
+        )
+        return log_det + information, rss, weights
+
+
+class _Filtered(_Separate):
+    """Any order and any gaps, whitened afresh for each value of the parameters."""
 
     def solve(self, points: np.ndarray, which: np.ndarray, inverses: np.ndarray) -> tuple[np.ndarray, ...]:
         """log det V + log det M, the whitened sum of squares, and the packed [[M, g], [g', s]]."""
@@ -125,12 +155,8 @@ class _Filtered:
         information, rss = np.concatenate(solved, axis=2)
         return log_det + information, rss, grams
 
-    def pull(self, slopes: np.ndarray, step: np.ndarray) -> np.ndarray:
-        size = self.lost.shape[1]
-        return slopes[..., size:-1] - np.einsum("jkab,jb->jka", unpack_symmetric(slopes[..., :size]), step)
 
-
-Tile = _Complete | _Filtered
+Tile = _Complete | _Linked | _Filtered
 
 
 def pieces(which: np.ndarray, size: int) -> Iterator[np.ndarray]:
@@ -142,9 +168,18 @@ def _tiles(series: Series, y: np.ndarray, fit: Solution) -> Iterator[Tile]:
     complete = valid & (fit["n"] == series.z.shape[1]) & (series.terms is not None)
     for which in pieces(np.flatnonzero(complete), max(_TILE_VALUES // max(packed, 256), 8)):
         yield _Complete(series, y, fit, which)
-    each = len(y) + packed * len(stencil(series.order))
-    for which in pieces(np.flatnonzero(valid & ~complete), max(_TILE_VALUES // each, 1)):
-        yield _Filtered(series, y, fit, which)
+    timeline, n_points = series.timeline, len(stencil(series.order))
+    for which in pieces(
+        np.flatnonzero(valid & ~complete), max(_TILE_VALUES // (len(y) + packed * n_points), 1)
+    ):
+        residuals = np.ascontiguousarray(
+            residuals_of(series.z, series.scale, timeline.order, y, fit, which).T
+        )
+        if series.order > 1 or (most := most_lengths(residuals, timeline.run, timeline.time)) > MOST_LENGTHS:
+            yield _Filtered(series, residuals, fit, which)
+            continue
+        for part in pieces(np.arange(which.size), max(_TILE_VALUES // (2 * most * packed), 1)):
+            yield _Linked(series, residuals[part], fit, which[part], most)
 
 
 def _deviance(tile: Tile, points: np.ndarray, which: np.ndarray) -> np.ndarray:
@@ -209,6 +244,8 @@ def fit_serial(rows: Rows, y: np.ndarray, series: Series, pooled: Minimum | None
         else:
             table[which + 1] = inverses[:, :size]
         change = slopes_along(spread, information)
+        if isinstance(tile, _Linked):
+            change = change @ tile.terms
         pull[which] = tile.pull(change, inverses[:, size:])
         if isinstance(tile, _Complete):
             term_slope[which] = change

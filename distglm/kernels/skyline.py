@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from distglm.kernels.jit import jit, leaf
+from distglm.kernels.jit import leaf
 from distglm.kernels.triangular import add_scaled, dot
 
 _LEAST_PIVOT_SHARE = 1e-12
@@ -43,21 +43,22 @@ class Skyline:
         return sparse.csr_array((values, (0 * lower.row, self.base[lower.row] + lower.col)), (1, self.size))
 
     def factor(self, values: np.ndarray, seen: np.ndarray) -> "Factor | None":
-        """With the rows that are not `seen` replaced by those of I. None unless positive definite."""
-        lower = np.zeros_like(values)
-        return Factor(self, lower) if _cholesky(self.first, self.base, values, seen, lower) else None
+        """For each of the (n_patterns, n_obs) `seen`, with the other rows those of I. None unless positive definite."""
+        lower = np.zeros((len(seen), values.size))
+        found = (_cholesky(self.first, self.base, values, *pair) for pair in zip(seen, lower, strict=True))
+        return Factor(self, lower) if all(found) else None
 
 
 @dataclass(frozen=True)
 class Factor:
-    """The L of V = L L'."""
+    """The L of V = L L' for some patterns of rows. Columns are (n_obs, n_patterns, n_columns)."""
 
     shape: Skyline
     values: np.ndarray
 
     @property
-    def log_det(self) -> float:
-        return float(2 * np.log(self.values[self.shape.diagonal]).sum())
+    def log_det(self) -> np.ndarray:
+        return 2 * np.log(self.values[:, self.shape.diagonal]).sum(axis=1)
 
     def whiten(self, columns: np.ndarray) -> np.ndarray:
         """L^-1 columns."""
@@ -72,8 +73,10 @@ class Factor:
         return out
 
     def inverse(self) -> np.ndarray:
-        """The entries of V^-1 that lie inside the skyline."""
-        return _selected_inverse(self.shape.first, self.shape.base, self.values)
+        """The entries of each V^-1 that lie inside the skyline."""
+        out, work = np.zeros_like(self.values), np.empty((2, self.shape.first.size))
+        _selected_inverses(self.shape.first, self.shape.base, self.values, work[0], work[1], out)
+        return out
 
 
 @leaf
@@ -106,33 +109,43 @@ def _scale(factor: float, values: np.ndarray) -> None:
 def _forward(first: np.ndarray, base: np.ndarray, lower: np.ndarray, x: np.ndarray) -> None:
     for i in range(first.size):
         for j in range(first[i], i):
-            add_scaled(-lower[base[i] + j], x[j], x[i])
-        _scale(1 / lower[base[i] + i], x[i])
+            for p in range(len(lower)):
+                add_scaled(-lower[p, base[i] + j], x[j, p], x[i, p])
+        for p in range(len(lower)):
+            _scale(1 / lower[p, base[i] + i], x[i, p])
 
 
 @leaf
 def _backward(first: np.ndarray, base: np.ndarray, lower: np.ndarray, x: np.ndarray) -> None:
     for i in range(first.size - 1, -1, -1):
-        _scale(1 / lower[base[i] + i], x[i])
+        for p in range(len(lower)):
+            _scale(1 / lower[p, base[i] + i], x[i, p])
         for j in range(first[i], i):
-            add_scaled(-lower[base[i] + j], x[i], x[j])
+            for p in range(len(lower)):
+                add_scaled(-lower[p, base[i] + j], x[i, p], x[j, p])
 
 
-@jit
-def _selected_inverse(first: np.ndarray, base: np.ndarray, lower: np.ndarray) -> np.ndarray:
+@leaf
+def _selected_inverses(
+    first: np.ndarray,
+    base: np.ndarray,
+    factors: np.ndarray,
+    column: np.ndarray,
+    product: np.ndarray,
+    inverses: np.ndarray,
+) -> None:
     """Takahashi's recurrence, from the last column to the first."""
-    out, column, product = np.zeros_like(lower), np.empty(first.size), np.empty(first.size)
-    end = first.size
-    for j in range(first.size - 1, -1, -1):
-        while first[end - 1] > j:
-            end -= 1
-        pivot = lower[base[j] + j]
-        for i in range(j + 1, end):
-            column[i] = lower[base[i] + j] / pivot
-            line = out[base[i] + j + 1 : base[i] + i]
-            product[i] = dot(line, column[j + 1 :]) + out[base[i] + i] * column[i]
-            add_scaled(column[i], line, product[j + 1 :])
-        for i in range(j + 1, end):
-            out[base[i] + j] = -product[i]
-        out[base[j] + j] = 1 / pivot**2 + dot(column[j + 1 : end], product[j + 1 :])
-    return out
+    for p in range(len(factors)):
+        lower, out, end = factors[p], inverses[p], first.size
+        for j in range(first.size - 1, -1, -1):
+            while first[end - 1] > j:
+                end -= 1
+            inverse = 1 / lower[base[j] + j]
+            for i in range(j + 1, end):
+                column[i] = lower[base[i] + j] * inverse
+                line = out[base[i] + j + 1 : base[i] + i]
+                product[i] = dot(line, column[j + 1 :]) + out[base[i] + i] * column[i]
+                add_scaled(column[i], line, product[j + 1 :])
+            for i in range(j + 1, end):
+                out[base[i] + j] = -product[i]
+            out[base[j] + j] = inverse**2 + dot(column[j + 1 : end], product[j + 1 :])

@@ -39,7 +39,7 @@ class Structure:
         slopes = [sparse.csr_array(scale @ each @ scale) for each in self.components]
         matrix = sparse.csr_array(sum(each * weight for weight, each in zip(weights, slopes, strict=True)))
         values = self.skyline.packed(matrix).toarray()[0]
-        factor = self.skyline.factor(values, np.ones(self.order.size, bool))
+        factor = self.skyline.factor(values, np.ones((1, self.order.size), bool))
         if factor is None:
             return None
         if not with_slopes:
@@ -81,5 +81,5 @@ class Shape:
         return (self.slopes.power(2) @ weights).reshape(self.n_parameters, -1) @ weights
 
     def slopes_times(self, columns: np.ndarray) -> np.ndarray:
-        """(n_parameters, n_obs, n_columns)"""
-        return (self.slopes @ columns).reshape(self.n_parameters, *columns.shape)
+        """(n_parameters, n_obs, ...), from (n_obs, ...)."""
+        return (self.slopes @ columns.reshape(len(columns), -1)).reshape(self.n_parameters, *columns.shape)
