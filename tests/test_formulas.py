@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+import xarray as xr
 from numpy.testing import assert_allclose
 from scipy.interpolate import CubicSpline
 from statsmodels.stats.anova import anova_lm
@@ -133,3 +134,9 @@ def test_redundant_rows_do_not_count(data):
     fit = dg.fit("y ~ age + site", data)
     for h in ("site[T.B], site[T.C], site[T.B] - site[T.C]", ["site[T.B]", "site[T.C]"], np.eye(4)[2:]):
         assert_same(fit.test(h), fit.test("site"))
+
+
+def test_a_mean_is_taken_along_the_dimension_that_ingest_names():
+    y = np.random.default_rng(0).normal(size=(3, 8))
+    fit = dg.fit("y ~ 1", xr.Dataset({"y": (("voxel", "observation"), y)}))
+    np.testing.assert_allclose(fit.coef.sel(term="Intercept"), y.mean(axis=1))

@@ -239,6 +239,8 @@ def _observation_dim(
         candidates = {outcome.dims[0]}
     if not candidates and (subject_id := variables.subject_id()):
         candidates = set(variables[subject_id].dims)
+    if not candidates and "observation" in outcome.dims:  # as ingest names it, also where there are no ids
+        candidates = {"observation"}
     if not candidates:
         raise DistGLMError(f"Say which of {listing(outcome.dims)} holds the observations, with dim= (--dim).")
     if (found_dim := candidates.pop()) not in outcome.dims:
