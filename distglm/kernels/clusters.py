@@ -1,10 +1,11 @@
-"""Connected sets of nodes beyond a threshold, and local maxima."""
+"""Connected sets of nodes beyond a threshold."""
 
 import numpy as np
 
 from distglm.errors import unknown
 from distglm.kernels.jit import jit
 from distglm.kernels.neighbours import Neighbours
+from distglm.kernels.peaks import by_size
 
 MASSES = ("excess", "sum")
 
@@ -32,10 +33,9 @@ def label_clusters(
         Of cluster k at position k - 1.
     """
     labels, sizes, masses = _find(values, neighbours, threshold, two_sided, mass)
-    order = np.lexsort((-masses, -sizes))
-    numbers = np.zeros(order.size + 1, np.int32)
-    numbers[order + 1] = np.arange(1, order.size + 1)
-    return numbers[labels], sizes[order], masses[order]
+    numbers = by_size(sizes, masses)
+    order = np.argsort(numbers)
+    return np.insert(numbers, 0, 0)[labels], sizes[order], masses[order]
 
 
 def cluster_maxima(
@@ -44,11 +44,6 @@ def cluster_maxima(
     """The largest size and the largest mass that `label_clusters` finds, or zeros."""
     _, sizes, masses = _find(values, neighbours, threshold, two_sided, mass)
     return float(sizes.max(initial=0)), float(masses.max(initial=0))
-
-
-def find_peaks(heights: np.ndarray, labels: np.ndarray, neighbours: Neighbours) -> np.ndarray:
-    """The nodes of clusters that have no higher neighbour in their own cluster; of a plateau, the first."""
-    return _peaks(neighbours.checked(heights), labels, neighbours.indptr, neighbours.indices)
 
 
 def _find(
@@ -100,26 +95,3 @@ def _flood(
                     n_waiting += 1
         sizes[count - 1], masses[count - 1] = size, mass
     return labels, sizes[:count], masses[:count]
-
-
-@jit
-def _peaks(heights: np.ndarray, labels: np.ndarray, indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    is_peak, seen = np.zeros(heights.size, np.bool_), labels == 0
-    plateau = np.empty(heights.size, np.int32)
-    for seed in range(heights.size):
-        if seen[seed]:
-            continue
-        is_peak[seed], seen[seed], plateau[0], n_waiting = True, True, seed, 1
-        while n_waiting:
-            n_waiting -= 1
-            node = plateau[n_waiting]
-            for edge in range(indptr[node], indptr[node + 1]):
-                other = indices[edge]
-                if labels[other] != labels[seed]:
-                    continue
-                if heights[other] > heights[seed]:
-                    is_peak[seed] = False
-                elif heights[other] == heights[seed] and not seen[other]:
-                    seen[other], plateau[n_waiting] = True, other
-                    n_waiting += 1
-    return np.flatnonzero(is_peak)

@@ -10,7 +10,8 @@ from scipy import ndimage, sparse
 
 from distglm import DistGLMError
 from distglm.geometry import Grayordinates, Surface, Volume, with_geometry
-from distglm.kernels.clusters import cluster_maxima, find_peaks, label_clusters
+from distglm.kernels.clusters import cluster_maxima, label_clusters
+from distglm.kernels.peaks import by_size, find_peaks, pieces_of
 from distglm.kernels.tfce import tfce, tfce_maximum
 from distglm.model.fields.adjacency import neighbours_of
 
@@ -93,6 +94,14 @@ def test_empty_and_infinite_maps():
     np.testing.assert_allclose(
         tfce(np.array([np.inf, np.inf, 3, 3]), graph, 0.5, 2, True), [np.inf, np.inf, 18, 18]
     )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_table_numbers_clusters_as_the_permutation_test_does(seed):
+    values, graph = np.random.default_rng(seed).choice([-2.0, -1, 1, 2], 144), graph_of((12, 12))
+    pieces = pieces_of(np.sign(values), graph)
+    numbers = by_size(np.bincount(pieces), np.bincount(pieces, abs(values)))
+    np.testing.assert_array_equal(numbers[pieces], label_clusters(values, graph, 0, True)[0])
 
 
 def test_a_shoulder_is_no_peak_and_a_plateau_is_one():

@@ -10,8 +10,8 @@ import xarray as xr
 
 from distglm.errors import DistGLMError
 from distglm.geometry import WORLD, Geometry, Masked, Surface, Volume, places
-from distglm.kernels.clusters import find_peaks, label_clusters
 from distglm.kernels.neighbours import Neighbours, vertex_areas
+from distglm.kernels.peaks import by_size, find_peaks, pieces_of
 from distglm.model.fields.adjacency import geometry_along, neighbours_of
 from distglm.model.grid import TEST_DIMS
 
@@ -175,7 +175,9 @@ def _labelled(
         )
         graph = _graph(result, shape, inside, request)
         signs = signs_of(result, maps["stat"][inside]) if "stat" in maps else np.ones(inside.size)
-        return inside, label_clusters(signs * (2 - maps["p"][inside]), graph, 0, True)[0], graph
+        pieces = pieces_of(signs, graph)
+        sizes, masses = (np.bincount(pieces, graph.extent * each) for each in (1, 2 - maps["p"][inside]))
+        return inside, by_size(sizes, masses)[pieces], graph
 
     inside = np.flatnonzero(maps["cluster"] > 0)
     labels = maps["cluster"][inside].astype(np.int32)
@@ -185,7 +187,7 @@ def _labelled(
         if request.touching:
             raise
         return inside, labels, None  # results don't keep an adjacency, but each cluster's summit needs none
-    pieces = label_clusters(np.ones(inside.size), graph, 0, False)[0]
+    pieces = pieces_of(np.ones(inside.size), graph)
     connected = np.unique(labels.astype(np.int64) * (inside.size + 1) + pieces).size == np.unique(labels).size
     return inside, labels, graph if connected else None
 

@@ -9,7 +9,8 @@ import xarray as xr
 from distglm.engine.summaries import on_grid
 from distglm.errors import DistGLMError, DistGLMWarning
 from distglm.kernels import euler
-from distglm.kernels.clusters import find_peaks, label_clusters
+from distglm.kernels.clusters import label_clusters
+from distglm.kernels.peaks import find_peaks
 from distglm.model.correction import correct
 from distglm.model.fields.adjacency import neighbours_of
 from distglm.model.fields.clusters import FORMING_P, signs_of
