@@ -5,12 +5,15 @@ its options and `run(args)` does the work, importing the library only then so th
 """
 
 import argparse
+import atexit
 import gc
+import os
 import pkgutil
 import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from distglm import DistGLMError, DistGLMWarning, __version__
@@ -73,14 +76,26 @@ def _terminate(*_: object) -> None:
     raise Terminated
 
 
+def _leave(codes: list[int]) -> None:
+    """After a command that ran its course, skip the taking apart of two thousand modules."""
+    if codes:
+        with suppress(OSError, AttributeError):  # a broken or closed stream is left to the usual exit
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(codes[0])
+
+
 def entry() -> None:
-    """Run as a process. Collecting garbage among the libraries' many objects would slow start-up and exit."""
-    gc.set_threshold(200_000, 50, 100)
+    """Run as a process, with no more work at the start and the end than the command needs."""
+    codes: list[int] = []
+    atexit.register(_leave, codes)  # first, so that it runs after the libraries' own clearing up
+    gc.set_threshold(400_000, 50, 100)  # more objects than the imports make
+    # By default each of BLAS's threads spins for a tenth of a second on loading, and after every call.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     signal.signal(signal.SIGTERM, _terminate)
     args = build_parser().parse_args()
     if not may_connect(args):
         # Dask and xarray would spend a tenth of a second importing it, only to find no client.
         sys.modules["distributed"] = None  # type: ignore[assignment]
-    code = _execute(args)
-    gc.freeze()
-    sys.exit(code)
+    codes.append(_execute(args))
+    sys.exit(*codes)

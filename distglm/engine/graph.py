@@ -1,6 +1,7 @@
 """Build a Dask graph of named tasks and run it on the active scheduler, with progress."""
 
 import itertools
+import sys
 import uuid
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -143,12 +144,11 @@ def worker_threads() -> int:
 
 
 @cache
-def _thread_pools() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  SciPy's own BLAS must be loaded to be found
-
+def _thread_pools(with_scipy: bool) -> ThreadpoolController:
+    """SciPy's own BLAS is found only once it has been loaded."""
     return ThreadpoolController()
 
 
 def one_blas_thread() -> Any:
     """Dask supplies the parallelism; BLAS threads inside its tasks would only compete with it."""
-    return _thread_pools().limit(limits=1, user_api="blas")
+    return _thread_pools("scipy.linalg" in sys.modules).limit(limits=1, user_api="blas")
