@@ -7,6 +7,7 @@ The images are simulated. BLM (`pyblm`) needs an environment of its own; `--blm`
 """
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -139,6 +140,7 @@ def main() -> None:
                 print(f"ingest of {n_files:,} files: {seconds:.1f} s, peak {megabytes:.0f} MB")
             return
         table = simulate(folder, 1000, suffix)
+        compileall.compile_dir(Path(__file__).parents[1] / "distglm", quiet=1)  # as installing it would
         for label in ("first run", "warm"):
             steps, t = ours(table, scratch / "distglm")
             parts = ", ".join(f"{step} {seconds:.2f}" for step, seconds in steps.items())

@@ -2,7 +2,6 @@
 
 import io
 import math
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -12,6 +11,7 @@ from typing import Any
 import nibabel as nib
 import numpy as np
 import xarray as xr
+from isal import isal_zlib
 from nibabel.openers import ImageOpener
 
 from distglm.formats.headers import Header, Layout, float_type
@@ -22,7 +22,7 @@ STRUCTURE_KEY = "AnatomicalStructurePrimary"
 _MORPHOMETRY = (".thickness", ".curv", ".area", ".sulc", ".volume")
 _HEMISPHERES = {"lh": "CortexLeft", "rh": "CortexRight"}
 _MESH_INTENTS = (nib.nifti1.intent_codes["pointset"], nib.nifti1.intent_codes["triangle"])
-_GZIP_FRAMING = 16 + zlib.MAX_WBITS
+_GZIP_FRAMING = 16 + isal_zlib.MAX_WBITS
 _WHOLE_FILE_BYTES = 32 * 2**20
 
 
@@ -54,7 +54,9 @@ class RawFrames:
     def _open(self, length: int) -> Any:
         if self.path.endswith((".gz", ".mgz")) and length <= _WHOLE_FILE_BYTES:
             # One call, which frees the interpreter for other threads throughout.
-            whole = zlib.decompress(Path(self.path).read_bytes(), _GZIP_FRAMING, self.offset + length + 1)
+            whole = isal_zlib.decompress(
+                Path(self.path).read_bytes(), _GZIP_FRAMING, self.offset + length + 1
+            )
             if len(whole) >= self.offset + length:  # else there are further gzip members
                 return io.BytesIO(whole)
         return ImageOpener(self.path)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from isal import igzip
 
 from distglm.errors import DistGLMError, listing, unknown
 from distglm.formats.maps import as_image, intent_of, mesh_image
@@ -81,7 +82,10 @@ def tests_in(results: xr.Dataset | str | os.PathLike) -> list[xr.Dataset]:
     elif isinstance(results, str | os.PathLike):
         store = OpenStore.at(results)
         first = store.dataset()
-        tests = [first, *(store.dataset(group) for group in first.attrs.get("other_tests", ()))]
+        tests = [
+            first,
+            *(store.dataset(group) for group in first.attrs.get("other_tests", ())),
+        ]
     else:
         raise DistGLMError(f"Can't export a {type(results).__name__}. Export a test: fit.test(...).")
     # Means and predictions have no p, but name their analysis. So do data with terms removed.
@@ -187,7 +191,11 @@ def _write_parquet(table: pd.DataFrame, path: Path) -> None:
 
 
 def _write_image(result: xr.Dataset, name: str, statistic: str, geometry: Any, path: Path) -> None:
-    as_image(result[name].values, geometry, statistic, intent_of(name, result)).to_filename(path)
+    image = as_image(result[name].values, geometry, statistic, intent_of(name, result))
+    if path.suffix == ".gz":
+        path.write_bytes(igzip.compress(image.to_bytes(), 1, mtime=0))  # ten times as fast as zlib
+    else:
+        image.to_filename(path)
 
 
 def _write_netcdf(result: xr.Dataset, path: Path) -> None:

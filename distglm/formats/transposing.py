@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 import zarr
+from dask.task_spec import TaskRef
 
 from distglm import settings
 from distglm.engine.graph import Graph
@@ -183,7 +184,7 @@ def fill(
 ) -> None:
     """Write the objects of `array` that hold the rows from `start`: the `earlier` rows, then the pieces'.
 
-    `columns` gives the pieces' column for each cell, or -1 for NaN.
+    `columns` gives the pieces' column for each cell, or -1 for NaN. The pieces are used up.
     """
     sides, (height, *widths) = array.shape[1:], growable.object_shape(array)
     columns = (np.arange(math.prod(sides)) if columns is None else columns).reshape(sides)
@@ -199,16 +200,28 @@ def fill(
             bands.setdefault(band, []).append(piece)
     graph = Graph("writing chunks")
     shared, tasks = [graph.share("earlier", earlier), graph.share("columns", columns)], []
+    readers: dict[Path, list[TaskRef]] = {}
     for top in range(start - start % height, array.shape[0], height):
         rows = slice(top, min(top + height, array.shape[0]))
         own = graph.share("pieces", bands.setdefault(top // height, []))
         per_task = max(batch_bytes() // ((rows.stop - top) * math.prod(widths) * array.dtype.itemsize), 1)
+        n_earlier = len(tasks)
         for first in range(0, len(boxes), per_task):
             group = tuple(boxes[first : first + per_task])
             tasks.append(
                 graph.work("write-chunks", _write_tile, array, own, *shared, rows, group, zeros_missing)
             )
+        band_done = graph.add("finish-band", len, tasks[n_earlier:])
+        for piece in bands[top // height]:
+            readers.setdefault(piece.path, []).append(band_done)
+    # The store takes over the pieces' disk and page cache. On a cluster, a lost task may need them again.
+    if settings.active_client() is None:
+        tasks += [graph.add("remove-piece", _remove, path, done) for path, done in readers.items()]
     graph.run(tasks)
+
+
+def _remove(path: Path, _after: list) -> None:
+    path.unlink()
 
 
 def _write_tile(
