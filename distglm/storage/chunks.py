@@ -218,11 +218,12 @@ class CheckedArray(BackendArray):
         is_column = math.prod(counts[1:]) == 1
         in_place = is_column and target.shape == covered and target.flags.c_contiguous
         block = target if in_place else np.empty(covered, self.dtype)
+        first = part.inside[0].stop if counts == (1,) else None
         for data, out in zip(chunks, block.reshape(len(chunks), -1), strict=True):
             if data is None:
                 out[:] = self._fill_value
             else:
-                self._encoding.chunk.decode(data, out)
+                self._encoding.chunk.decode(data, out, first)
         if not is_column:
             interleaved = np.arange(2 * len(counts)).reshape(2, -1).T.ravel()
             block = block.reshape(*counts, *self.chunk_shape).transpose(interleaved).reshape(covered)

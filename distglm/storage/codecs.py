@@ -15,6 +15,7 @@ _DECOMPRESSORS = {
     "gzip": numcodecs.GZip().decode,
 }
 _TEXT = numcodecs.VLenUTF8()
+_COUNT = struct.Struct("<I")  # with which text starts
 _BLOSC = numcodecs.Blosc("lz4", 5, numcodecs.Blosc.SHUFFLE)
 _BLOSC_HEADER = struct.Struct("<2sBBIII")  # versions, flags, item size, raw size, block size, own size
 _STORED_RAW = 2  # a flag
@@ -47,8 +48,8 @@ class Plain:
             return None
         return cls(compressors[0] if compressors else None, checksum, text)
 
-    def decode(self, data: np.ndarray, out: np.ndarray) -> None:
-        """Turn a chunk's bytes into the flat array `out`."""
+    def decode(self, data: np.ndarray, out: np.ndarray, first: int | None = None) -> None:
+        """Turn a chunk's bytes into the flat array `out`. Of text, only the `first` so many need be right."""
         if self.checksum:
             data, checksum = data[:-4], int.from_bytes(data[-4:].data, "little")
             if google_crc32c.value(data) != checksum:
@@ -59,7 +60,12 @@ class Plain:
             if size != data.size or not (self.text or raw_size == out.nbytes):
                 raise ValueError("its size does not match its header")
         if self.text:
-            out[:] = _TEXT.decode(_DECOMPRESSORS[self.compression](data) if self.compression else data)
+            raw = bytes(_DECOMPRESSORS[self.compression](data) if self.compression else data)
+            if _COUNT.unpack_from(raw) != (out.size,):
+                raise ValueError("it holds the wrong number of values")
+            if first is not None and first < out.size:  # making the strings is nearly all of the cost
+                raw, out = _COUNT.pack(first) + raw[_COUNT.size :], out[:first]
+            _TEXT.decode(raw, out)
         elif self.compression:
             _DECOMPRESSORS[self.compression](data, out)
         else:
