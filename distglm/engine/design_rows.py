@@ -35,7 +35,7 @@ class Table:
 
     def slab_rows(self, n_columns: int) -> int:
         """Enough rows to cover a stored chunk of each column, so that few are decoded twice."""
-        stored = [int(np.diff(source.edges[0]).max()) for source in self.columns.values() if source.edges]
+        stored = [shape[0] for source in self.columns.values() if (shape := source.chunk_shape)]
         return max([settings.block_bytes() // (16 * max(n_columns, 4)), *stored, 1])
 
     def scan(

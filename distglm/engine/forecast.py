@@ -4,15 +4,12 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from distglm import settings
 from distglm.engine import permutation
 from distglm.engine.design_rows import DesignRows, HeldDesign
 from distglm.engine.passes import moment_bytes, row_groups
 from distglm.engine.plan import Plan
 from distglm.engine.rechunk import Rechunking, Staged
-from distglm.engine.source import Source
 
 _FETCH_BYTES = 16 * 2**20  # of small chunks at a time
 _VALUES_PER_OUTCOME = 10  # in a Solution, besides the coefficients
@@ -45,11 +42,6 @@ class Pass:
 def summary_bytes(design: DesignRows, n_outcomes: int, own_roots: bool) -> int:
     rank = design.basis.rank
     return n_outcomes * (8 * (rank + _VALUES_PER_OUTCOME) + own_roots * 4 * rank * (rank + 1))
-
-
-def chunk_shape(source: Source) -> tuple[int, ...] | None:
-    """Of the largest stored chunk, observations first."""
-    return None if source.edges is None else tuple(int(np.diff(along).max()) for along in source.edges)
 
 
 def panels_after(plan: Plan) -> tuple[list[Pass], Plan]:
@@ -113,7 +105,7 @@ def _reading(plan: Plan) -> int:
     rows = _height(plan) * plan.source.itemsize
     block = rows * max(strip.width for strip in plan.strips)
     picked = rows * max(strip.index.size * (strip.inside is not None) for strip in plan.strips)
-    if (chunks := chunk_shape(plan.source)) is None or isinstance(plan.source.data, Staged):
+    if (chunks := plan.source.chunk_shape) is None or isinstance(plan.source.data, Staged):
         return block + picked
     chunk = math.prod(chunks) * plan.source.itemsize
     return block + max(picked, min(max(chunk, _FETCH_BYTES), block) + chunk * (chunk < block))

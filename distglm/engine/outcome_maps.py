@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -97,11 +97,10 @@ class Bundled(Source):
     def along(cls, source: Source, axis: int) -> "Bundled":
         """`axis` counts from the observations', which is 0."""
         order = [*(other for other in range(len(source.axes)) if other != axis), axis]
-        edges = source.edges and tuple(source.edges[k] for k in order)
-        whole = replace(source, axes=tuple(source.axes[k] for k in order), edges=edges)
+        whole = source.transposed(order)
         item = np.empty((), [("values", source.data.dtype, whole.shape[-1:])])
         axes = tuple(range(len(order) - 1))
-        return cls(np.broadcast_to(item, whole.shape[:-1]), axes, edges and edges[:-1], whole)
+        return cls(np.broadcast_to(item, whole.shape[:-1]), axes, whole.edges and whole.edges[:-1], whole)
 
     @property
     def streams(self) -> bool:

@@ -177,7 +177,7 @@ def _merged(edges: Edges, limit: int) -> Edges:
 def _coarsened(source: Source, width: int) -> list[Edges]:
     """Edges along the outcome axes for boxes of about `width` outcomes, grown from the last axis."""
     shape = source.shape[1:]
-    sizes = [int(np.diff(along).max()) for along in source.edges[1:]] if source.edges else [1] * len(shape)
+    sizes = list(chunks[1:]) if (chunks := source.chunk_shape) else [1] * len(shape)
     edges: list[Edges] = []
     for axis in reversed(range(len(shape))):
         limit = max(width * sizes[axis] // math.prod(sizes), 1)

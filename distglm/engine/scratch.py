@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from distglm import settings
 from distglm.errors import DistGLMError
@@ -19,7 +19,7 @@ class Scratch:
         self.path = Path(settings.scratch_folder()).expanduser().resolve() / f"distglm-{uuid.uuid4().hex}"
         self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
-    def hand_to(self, owner: object) -> None:
+    def hand_to(self, owner: Any) -> None:
         """Remove the folder with `owner` instead."""
         self.remove.detach()
         self.remove = weakref.finalize(owner, shutil.rmtree, self.path, ignore_errors=True)

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -75,6 +76,15 @@ class Source:
     def streams(self) -> bool:
         """Whether a task reads its window piece by piece, rather than receiving all of it."""
         return not isinstance(self.data, dask.array.Array)
+
+    @property
+    def chunk_shape(self) -> tuple[int, ...] | None:
+        """Of the largest chunk."""
+        return None if self.edges is None else tuple(int(np.diff(along).max()) for along in self.edges)
+
+    def transposed(self, order: Sequence[int]) -> "Source":
+        edges = self.edges and tuple(self.edges[k] for k in order)
+        return replace(self, axes=tuple(self.axes[k] for k in order), edges=edges)
 
     def divided(self, edges: tuple[Edges, ...]) -> "Source":
         """A stored array that one task reads whole, and hands on in pieces."""

@@ -106,7 +106,7 @@ def _unfitted(model: Model) -> Fit:
     model.problem = replace(model.problem, source=data.outcome)
     if model.errors:
         with suppress(_Reached):
-            model.errors.estimate(data, model.design, model.problem)
+            model.errors.estimate(data, model.problem)
     rows = model.rows or RowCounts(data.table.n_obs, data.table.n_obs, {})
     estimator = {"robust": model.robust, "vcov": model.vcov, "cluster": model.cluster, "errors": model.errors}
     specification = Specification(

@@ -57,13 +57,9 @@ def correct(
     if not 0 < alpha < 1:
         raise DistGLMError(f"alpha must lie between 0 and 1; got {alpha}.")
     p = result["p"].variable
-    family = (
-        [dim for dim in p.dims if dim not in _APART]
-        if over is None
-        else [over]
-        if isinstance(over, str)
-        else list(over)
-    )
+    if over is None:
+        over = [str(dim) for dim in p.dims if dim not in _APART]
+    family = [over] if isinstance(over, str) else list(over)
     for dim in family:
         if dim not in p.dims:
             raise unknown("dimension", dim, p.dims)

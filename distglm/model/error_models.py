@@ -14,13 +14,12 @@ from distglm.engine.passes import Problem
 from distglm.engine.summaries import Summaries
 from distglm.errors import DistGLMError, unknown
 from distglm.kernels import observations
-from distglm.kernels.contrasts import Contrast, ExactNull, Null
+from distglm.kernels.contrasts import Contrast, Null
 from distglm.kernels.solution import Solution
 from distglm.model.expressions import dotted_name, literal, syntax_tree
 
 if TYPE_CHECKING:
     from distglm.model.data import ModelData
-    from distglm.model.design import Design
     from distglm.model.fitted import Fit
 
 # The names are stored with fits, so they never change.
@@ -70,14 +69,12 @@ class ErrorModel(ABC):
         return []
 
     @abstractmethod
-    def estimate(
-        self, data: "ModelData", design: "Design", problem: Problem
-    ) -> tuple[Summaries, dict[str, xr.DataArray]]:
+    def estimate(self, data: "ModelData", problem: Problem) -> tuple[Summaries, dict[str, xr.DataArray]]:
         """Check the request, then fit. Solutions keep least squares' n, rss, tss, mean and Gram roots."""
 
+    @abstractmethod
     def null(self, fit: "Fit", contrast: Contrast) -> Callable[[Solution], Null]:
         """What gives a contrast's reference distribution for any part of the summaries. It must pickle."""
-        return exact_null
 
     def observations(self, fit: "Fit") -> Any:
         """An object with the kernels `residuals`, `fitted` and `weights`, like `kernels.observations`."""
@@ -98,10 +95,6 @@ class ErrorModel(ABC):
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "ErrorModel":
         return cls(**record)
-
-
-def exact_null(solution: Solution) -> Null:
-    return ExactNull(solution["df"])
 
 
 def named(name: str) -> type[ErrorModel]:

@@ -17,16 +17,19 @@ from distglm.kernels.solution import Solution
 from distglm.kernels.status import TESTABLE
 from distglm.model import inference, summary
 from distglm.model.analyses.anova import anova
-from distglm.model.analyses.comparison import compare, goodness, vif
+from distglm.model.analyses.collinearity import vif
+from distglm.model.analyses.comparison import compare
 from distglm.model.analyses.diagnostics import diagnostics, influence
 from distglm.model.analyses.effects import effect_size
+from distglm.model.analyses.goodness import goodness
 from distglm.model.analyses.manova import manova
 from distglm.model.analyses.marginal import means, pairwise
 from distglm.model.analyses.moderation import moderate
 from distglm.model.analyses.prediction import predict
 from distglm.model.analyses.removal import remove
 from distglm.model.data import ModelData
-from distglm.model.fields.random_field import rft, smoothness
+from distglm.model.fields.random_field import rft
+from distglm.model.fields.smoothness import smoothness
 from distglm.model.hypothesis import resolve
 from distglm.model.origin import Origin
 from distglm.model.resampling.permutation import permute

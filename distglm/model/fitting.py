@@ -177,7 +177,7 @@ class Model:
 
     def _estimate(self) -> tuple[Summaries, dict[str, xr.DataArray]]:
         if self.errors:
-            return self.errors.estimate(self.data, self.design, self.problem)
+            return self.errors.estimate(self.data, self.problem)
         if self.robust:
             return self._robust()
         return self._sandwich() if self.vcov else (fit_least_squares(self.problem), {})

@@ -146,11 +146,8 @@ def _without_random_effects(text: str) -> tuple[str, tuple[str, ...]]:
     for position, character in enumerate(bare):
         start = position if depth == 0 else start
         depth += (character == "(") - (character == ")")
-        added = bare[:start].rstrip()[-1:] in ("+", "~") and bare[position + 1 :].lstrip()[:1] in (
-            "",
-            "+",
-            "-",
-        )
+        before, after = bare[:start].rstrip()[-1:], bare[position + 1 :].lstrip()[:1]
+        added = before in ("+", "~") and after in ("", "+", "-")
         if depth == 0 and character == ")" and "|" in bare[start:position] and added:
             found.append((start, position))
     fixed = text

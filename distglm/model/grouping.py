@@ -27,6 +27,14 @@ def codes(table: Table, name: str) -> np.ndarray:
     return np.maximum(pd.factorize(table.column(name))[0], 0)
 
 
+def ordered_codes(data: ModelData, name: str, used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The codes of the rows `used`, and the levels that occur in them, in their declared or sorted order."""
+    own, found = pd.factorize(data.table.column(name)[used], sort=True)
+    declared = {level: k for k, level in enumerate(data.declared.get(name, ()))}
+    order = np.argsort([declared.get(level, len(declared)) for level in found], kind="stable")
+    return np.argsort(order)[own], found[order]
+
+
 def worth_absorbing(formula: Formula, variables: Variables) -> str | None:
     """The factor with the most levels, if it has many, is in no interaction, and is not the only term."""
     counts = {}

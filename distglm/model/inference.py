@@ -10,11 +10,10 @@ import xarray as xr
 from distglm.engine.robust import calibrate
 from distglm.errors import DistGLMError, unknown
 from distglm.kernels.calibration import Calibrator
-from distglm.kernels.contrasts import Contrast, Null, f_test, t_test
+from distglm.kernels.contrasts import Contrast, ExactNull, Null, f_test, t_test
 from distglm.kernels.sandwich import Sandwich
 from distglm.kernels.sandwich_null import sandwich_null
 from distglm.kernels.solution import Solution
-from distglm.model.error_models import exact_null
 from distglm.model.grouping import cluster_setting
 from distglm.model.hypothesis import Hypothesis
 
@@ -84,12 +83,16 @@ def null_of(fit: "Fit", contrast: Contrast) -> Callable[[Solution], Null]:
         )
         return partial(sandwich_null, contrast=contrast, sandwich=sandwich, rows=rows)
     if specification.robust is None or not specification.robust.calibrate:
-        return exact_null
+        return _exact_null
     sampled = fit.extras["calibration_rows"].values
     calibrator = Calibrator(
         sampled, specification.rows.used, specification.basis.noise, specification.robust, contrast
     )
     return partial(calibrator.null, curves=calibrate(calibrator, fit.summaries))
+
+
+def _exact_null(solution: Solution) -> Null:
+    return ExactNull(solution["df"])
 
 
 def _test(

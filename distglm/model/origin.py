@@ -88,7 +88,7 @@ class Origin:
             problem = make_problem(
                 data, design, mask, bool(specification.cluster or errors), specification.basis
             )
-            again = refit.estimate(data, design, problem)[0] if refit else fit_least_squares(problem)
+            again = refit.estimate(data, problem)[0] if refit else fit_least_squares(problem)
             now = again.gather("checking the data", grid.size, _signature, refit is not None)
         except DistGLMError as error:
             raise DistGLMError(f"{changed} that were fitted. {error} {advice}") from error

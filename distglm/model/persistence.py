@@ -129,11 +129,10 @@ def _write_fit(fit: Fit, store: Path) -> None:
     write_arrays({}, store, f"{FIT_GROUP}/parts")
     graph, parts, level = Graph("saving"), [], level_of(basis) if roster else 0.0
     for number, piece in enumerate(fit.summaries.pieces()):
-        call = (_store_shareable, piece, level, store, f"{FIT_GROUP}/parts/{number}")
+        args = piece, level, store, f"{FIT_GROUP}/parts/{number}"
+        held = isinstance(piece, Solution)
         parts.append(
-            _store_shareable(*call[1:])
-            if isinstance(piece, Solution)
-            else graph.work("save-summaries", *call)
+            _store_shareable(*args) if held else graph.work("save-summaries", _store_shareable, *args)
         )
     copied = iter(graph.run([part for part in parts if not isinstance(part, StoredPart)]))
     stored = [part if isinstance(part, StoredPart) else next(copied) for part in parts]

@@ -173,7 +173,7 @@ def foresee(model: Model, analyses: Sequence[tuple[str, Mapping[str, Any]]], wor
     client = settings.IDLE_WORKER_BYTES + held + _RESULT_BYTES * model.data.grid.size
     if not workers.count:
         memory = client = max(memory + held, client)
-    source, chunks = problem.source, forecast.chunk_shape(problem.source)
+    source, chunks = problem.source, problem.source.chunk_shape
     stored = f"in chunks of {_sizes(model, chunks)}" if chunks else "in memory"
     description = (
         f"Formula: {model.design.formula.text}",
@@ -227,7 +227,7 @@ def _sizes(model: Model, shape: Sequence[int]) -> str:
 
 
 def _on_chunks(model: Model, whole: Plan, passes: Sequence[Pass]) -> Iterator[str]:
-    source, chunks = model.problem.source, forecast.chunk_shape(model.problem.source)
+    source, chunks = model.problem.source, model.problem.source.chunk_shape
     if chunks is None:
         return
     size, total = (math.prod(shape) * source.itemsize for shape in (chunks, source.shape))

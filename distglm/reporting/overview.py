@@ -14,7 +14,7 @@ from distglm.kernels.status import TESTABLE, Status
 from distglm.model.fitted import Fit
 from distglm.reporting.tables import Table, counted, text
 
-REASONS = {
+_REASONS = {
     Status.MASKED: "outside the mask",
     Status.NO_DATA: "no observed values",
     Status.INFINITE: "an infinite or undefined value",
@@ -147,7 +147,7 @@ class Overview:
 
 
 def reason(code: int) -> str:
-    return REASONS.get(Status(code), Status(code).name.lower().replace("_", " "))
+    return _REASONS[Status(code)]
 
 
 def span_text(values: np.ndarray) -> str:

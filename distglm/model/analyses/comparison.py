@@ -1,78 +1,20 @@
-"""`Fit.goodness`, `Fit.compare` and `Fit.vif`: judging a model as a whole."""
+"""`Fit.compare`: the test of two nested models."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
 
 from distglm.errors import DistGLMError
-from distglm.kernels.basis import Basis
-from distglm.kernels.inflation import inflation
-from distglm.kernels.sequential import Steps, estimable_combinations
+from distglm.kernels.sequential import Steps
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
 from distglm.model import inference
 from distglm.model.analyses.nesting import constraints
-from distglm.model.analyses.results import WALD, attributes, f_tests, status_of, wald_test
+from distglm.model.analyses.results import WALD, attributes, f_tests
 
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
-
-
-def goodness(fit: "Fit") -> xr.Dataset:
-    """How well the model fits each outcome, as R reports it for an ``lm``.
-
-    No data are read, unless outcomes differ in their weights or a weighted one has gaps: a likelihood
-    needs the weights of its own rows.
-
-    Returns
-    -------
-    ``r2 r2_adj loglik aic bic sigma n``, and the F test of all terms but the mean:
-    ``stat df_num df p mlog10p z status``. AIC and BIC count the variance as a parameter. With sandwich
-    errors the test is Wald's.
-    """
-    fit.require("Goodness of fit", "weights", "absorbed", "varying", "sandwich", "clustered")
-    specification = fit.specification
-    basis, rows = specification.basis, specification.rows
-    formula, tested = specification.design.formula, "all terms"
-    arrays = fit.gather("judging the fit", _goodness, basis.centring.active or bool(formula.absorbed))
-    if fit.features & WALD:
-        tested += f" but {formula.absorbed}" if formula.absorbed else ""
-        constant = basis.centring.constant
-        arrays |= wald_test(
-            fit, estimable_combinations(np.eye(constant.size), np.vstack([basis.null, constant]))[0]
-        )
-    log_weights: float | np.ndarray = rows.log_weights
-    gaps = (np.isfinite(arrays["loglik"]) & (arrays["n"] < rows.used)).any()
-    if formula.varying_weights or (specification.design.any_weights and gaps):
-        logs = xr.ufuncs.log(fit.weights).sum(specification.dim)
-        log_weights = logs.transpose(*specification.grid.dims).values.ravel()
-    arrays["loglik"] += log_weights / 2
-    arrays["aic"] -= log_weights
-    arrays["bic"] -= log_weights
-    methods = (
-        "Fit was summarised by R squared, the Gaussian log-likelihood, AIC and BIC, "
-        f"and {tested} were tested together by {'a Wald' if fit.features & WALD else 'an'} F test."
-    )
-    return specification.grid.dataset(arrays, attrs=attributes(fit, "overall F", tested, methods))
-
-
-def _goodness(solution: Solution, centred: bool) -> dict[str, np.ndarray]:
-    n, rss, rank = solution["n"], solution["rss"], solution["n"] - solution["df"]
-    test = f_tests(solution, np.maximum(solution["tss"] - rss, 0)[:, None], (rank - centred)[:, None])
-    with np.errstate(all="ignore"):
-        deviance = np.where(rss > 0, n * (np.log(2 * np.pi * rss / n) + 1), np.nan)
-        return {
-            "r2": solution["r2"],
-            "r2_adj": 1 - rss / solution["tss"] * (n - centred) / (n - rank),
-            "loglik": -deviance / 2,
-            "aic": deviance + 2 * (rank + 1),
-            "bic": deviance + np.log(n) * (rank + 1),
-            "sigma": solution["sigma"],
-            "n": n,
-            **{name: each[:, 0] for name, each in test.items() if name not in ("ss", "eta2_partial")},
-        }
 
 
 def compare(fit: "Fit", other: "Fit") -> xr.Dataset:
@@ -170,36 +112,3 @@ def _totals(solution: Solution) -> dict[str, np.ndarray]:
 
 def _nested_test(solution: Solution, steps: Steps) -> dict[str, np.ndarray]:
     return {name: each[:, 0] for name, each in f_tests(solution, *steps.sums_of_squares(solution)).items()}
-
-
-def vif(fit: "Fit") -> xr.Dataset:
-    """Each term's variance inflation, on each outcome's own rows. No data are read.
-
-    Returns
-    -------
-    On `term`: `vif`, generalised for a term with `df_num` columns (Fox and Monette 1992); `se_inflation`,
-    its 2 * `df_num`-th root, which is comparable between terms; and `status`.
-    """
-    fit.require("Variance inflation", "weights", "moderated", "varying", *WALD)
-    design, basis = fit.specification.design, fit.specification.basis
-    if design.formula.terms[0] or len(design.formula.terms) == 1:
-        raise DistGLMError("Variance inflation needs a model with an intercept and at least one term.")
-    if basis.rank < design.n_columns:
-        raise DistGLMError(
-            f"Variance inflation is infinite: the design has rank {basis.rank} with {design.n_columns} columns."
-        )
-    columns = [design.columns_of(term) for term in range(1, len(design.formula.terms))]
-    arrays = fit.gather("measuring collinearity", _inflation, basis, columns)
-    methods = "Collinearity was measured by each term's generalised variance inflation factor (Fox and Monette 1992)."
-    attrs = attributes(fit, "variance inflation", "each term", methods, moderated=False)
-    return fit.specification.grid.dataset(arrays, {"term": design.term_names[1:]}, attrs)
-
-
-def _inflation(solution: Solution, basis: Basis, columns: Sequence[Sequence[int]]) -> dict[str, np.ndarray]:
-    values = inflation(solution.gram_roots, basis.transform, columns)
-    status = status_of(solution, np.isfinite(values))
-    # It depends on the rows alone, so an outcome that is constant or fits exactly has one too.
-    status[np.isfinite(values) & np.isfinite(solution["rss"])[:, None]] = Status.OK
-    values[status != Status.OK] = np.nan
-    sizes = np.broadcast_to([float(len(each)) for each in columns], values.shape)
-    return {"vif": values, "df_num": sizes, "se_inflation": values ** (0.5 / sizes), "status": status}

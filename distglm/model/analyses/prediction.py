@@ -32,8 +32,6 @@ from distglm.model.variables import Data, Variables, numbers_or_text
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
 
-_NAMES = ("estimate", "se", "ci_low", "ci_high", "pi_low", "pi_high")
-
 
 def predict(fit: "Fit", new_data: Data, level: float = 0.95, *, dim: str | None = None) -> xr.Dataset:
     """Predict every outcome for new observations. The fitted data are not read.
@@ -70,14 +68,7 @@ def predict(fit: "Fit", new_data: Data, level: float = 0.95, *, dim: str | None 
     if dim in (*grid.dims, *grid.labels.coords):
         raise DistGLMError(f"The new observations lie along {dim!r}, which the outcomes have too. Rename it.")
     _check_types(design, table, weights)
-    n_names = (
-        2
-        if fit.features & {"robust", "clustered", "covariance"}
-        else 4
-        if fit.features & WALD or (design.any_weights and not weights)
-        else 6
-    )
-    names, columns = _NAMES[:n_names], _with_fitted_labels(design, table.read())
+    names, columns = _names(fit, bool(weights)), _with_fitted_labels(design, table.read())
     predictor = _Predictor(replace(design, weights=None), specification.basis, weights, level)
     if 8 * table.n_obs * (len(names) * grid.size + design.n_columns) <= settings.block_bytes():
         arrays: dict[str, Any] = fit.gather(
@@ -86,10 +77,9 @@ def predict(fit: "Fit", new_data: Data, level: float = 0.95, *, dim: str | None 
         arrays = {name: each.T.reshape(table.n_obs, *grid.shape) for name, each in arrays.items()}
     else:
         arrays = _lazy(fit, predictor, columns, table.n_obs, names)
-    methods = "The fitted model predicted each outcome for new observations" + (
-        f", with {level:.4g} confidence{' and prediction' * (n_names == 6)} intervals."
-        if n_names > 2
-        else "."
+    intervals = f", with {level:.4g} confidence{' and prediction' * ('pi_low' in names)} intervals"
+    methods = (
+        f"The fitted model predicted each outcome for new observations{intervals * ('ci_low' in names)}."
     )
     attrs = attributes(fit, "prediction", f"{table.n_obs} new observations", methods) | {"level": level}
     labels = {
@@ -101,6 +91,16 @@ def predict(fit: "Fit", new_data: Data, level: float = 0.95, *, dim: str | None 
         {name: ((dim, *grid.dims), each) for name, each in arrays.items()}
     )
     return result.assign_coords(labels)
+
+
+def _names(fit: "Fit", has_weights: bool) -> tuple[str, ...]:
+    """The variables that this kind of fit can give."""
+    if fit.features & {"robust", "clustered", "covariance"}:
+        return "estimate", "se"
+    of_mean = "estimate", "se", "ci_low", "ci_high"
+    if fit.features & WALD or (fit.specification.design.any_weights and not has_weights):
+        return of_mean
+    return (*of_mean, "pi_low", "pi_high")
 
 
 def _as_dataset(values: dict) -> xr.Dataset:
@@ -194,10 +194,8 @@ def _values(solution: Solution, rows: _NewRows, names: Sequence[str]) -> dict[st
                 if kind == "ci"
                 else np.sqrt(out["se"] ** 2 + np.outer(solution["variance"], rows.spread))
             )
-            out[f"{kind}_low"], out[f"{kind}_high"] = (
-                out["estimate"] - quantile * se,
-                out["estimate"] + quantile * se,
-            )
+            out[f"{kind}_low"] = out["estimate"] - quantile * se
+            out[f"{kind}_high"] = out["estimate"] + quantile * se
     return {name: out[name] for name in names}
 
 
@@ -251,7 +249,6 @@ def _block(
 ) -> np.ndarray:
     out = np.full((n_rows, len(span)), np.nan)
     if solution is not None and len(solution):
-        out[:, solution["index"] - span.start] = _values(solution, predictor.rows(columns, n_rows), [name])[
-            name
-        ].T
+        values = _values(solution, predictor.rows(columns, n_rows), [name])[name]
+        out[:, solution["index"] - span.start] = values.T
     return out.reshape(n_rows, *shape)

@@ -238,8 +238,7 @@ def _bundled(
     """The outcome with its within-subject dimensions inside its items, and the mask on the others."""
     source, own = data.outcome, [data.grid.dims.index(name) for name in dims]
     order = [*(k for k in range(len(source.axes)) if k - 1 not in own), *(k + 1 for k in own)]
-    edges = source.edges and tuple(source.edges[k] for k in order)
-    source = replace(source, axes=tuple(source.axes[k] for k in order), edges=edges)
+    source = source.transposed(order)
     for _ in dims:
         source = Bundled.along(source, len(source.axes) - 1)
     inside = None if mask is None else np.asarray(data.grid.mask(mask).all(axis=tuple(own)))

@@ -19,7 +19,6 @@ from distglm.model.covariance.shared import SharedShape, variances
 
 if TYPE_CHECKING:
     from distglm.model.data import ModelData
-    from distglm.model.design import Design
     from distglm.model.fitted import Fit
 
 _NEGLIGIBLE = 1e-16
@@ -106,9 +105,7 @@ class Covariance(SharedShape):
         scale = sparse.diags_array(np.sqrt(values))
         return sparse.csr_array(scale @ matrix @ scale)
 
-    def estimate(
-        self, data: "ModelData", design: "Design", problem: Problem
-    ) -> tuple[Summaries, dict[str, xr.DataArray]]:
+    def estimate(self, data: "ModelData", problem: Problem) -> tuple[Summaries, dict[str, xr.DataArray]]:
         held = problem.held
         used = np.flatnonzero(held.rows.scale)
         if self.ar is not None and self.whiten and not self.variances:

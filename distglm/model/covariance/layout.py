@@ -7,6 +7,7 @@ import pandas as pd
 
 from distglm.errors import DistGLMError
 from distglm.kernels.autoregression import Timeline
+from distglm.model import grouping
 
 if TYPE_CHECKING:
     from distglm.model.data import ModelData
@@ -35,12 +36,9 @@ def numbers(data: "ModelData", name: str, used: np.ndarray) -> np.ndarray:
 
 
 def levels(data: "ModelData", name: str, used: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """The codes of the rows `used`, and the levels that occur in them, in their declared or sorted order."""
-    codes, found = pd.factorize(data.table.column(name)[used], sort=True)
-    declared = {level: k for k, level in enumerate(data.declared.get(name, ()))}
-    order = np.argsort([declared.get(level, len(declared)) for level in found], kind="stable")
-    labels = [f"{level:.15g}" if isinstance(level, float) else str(level) for level in found[order]]
-    return np.argsort(order)[codes], labels
+    """As `grouping.ordered_codes`, with the levels as text."""
+    codes, found = grouping.ordered_codes(data, name, used)
+    return codes, [f"{level:.15g}" if isinstance(level, float) else str(level) for level in found]
 
 
 def runs(data: "ModelData", by: str | None) -> np.ndarray:

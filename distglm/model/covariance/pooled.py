@@ -20,7 +20,6 @@ from distglm.model.covariance.shared import SharedShape, variances
 
 if TYPE_CHECKING:
     from distglm.model.data import ModelData
-    from distglm.model.design import Design
     from distglm.model.fitted import Fit
 
 _STRUCTURES = {
@@ -134,9 +133,7 @@ class ReML(SharedShape):
             raise DistGLMError(f"A value of {self.time!r} repeats within a level of {self.by!r}.")
         return components.unstructured(subjects, visits, labels)
 
-    def estimate(
-        self, data: "ModelData", design: "Design", problem: Problem
-    ) -> tuple[Summaries, dict[str, xr.DataArray]]:
+    def estimate(self, data: "ModelData", problem: Problem) -> tuple[Summaries, dict[str, xr.DataArray]]:
         held = problem.held
         used = np.flatnonzero(held.rows.scale)
         ready, own = self._ready_made(data, used), self._given(data, used)

@@ -27,7 +27,6 @@ from distglm.model.error_models import ErrorModel
 
 if TYPE_CHECKING:
     from distglm.model.data import ModelData
-    from distglm.model.design import Design
     from distglm.model.fitted import Fit
 
 
@@ -72,9 +71,7 @@ class AR(ErrorModel):
     def dependent_within(self, data: "ModelData") -> list[np.ndarray]:
         return [layout.runs(data, self.by)]
 
-    def estimate(
-        self, data: "ModelData", design: "Design", problem: Problem
-    ) -> tuple[Summaries, dict[str, xr.DataArray]]:
+    def estimate(self, data: "ModelData", problem: Problem) -> tuple[Summaries, dict[str, xr.DataArray]]:
         held = problem.held
         timeline, step = layout.timeline(data, np.flatnonzero(held.rows.scale), self.by, self.time)
         if (longest := np.unique(timeline.run, return_counts=True)[1].max()) <= self.p:

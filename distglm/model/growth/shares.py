@@ -109,9 +109,10 @@ def combined(
     summaries = combine_summaries([share.summaries for share in shares], joint, index, n_bytes)
     batches = [batch for share in shares if not share.roster.sums for batch in share.batches]
     roster = Roster.union([share.roster for share in shares], batches)
-    return replace(
+    specification = replace(
         first, design=design, basis=basis, rows=rows, dependence=dependence, roster=roster
-    ), summaries
+    )
+    return specification, summaries
 
 
 def total_rows(counts: Sequence[RowCounts]) -> RowCounts:

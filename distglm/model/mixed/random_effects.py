@@ -20,7 +20,6 @@ from distglm.kernels.reml_strata import Groups
 from distglm.kernels.solution import Solution
 from distglm.kernels.triangular import unpack_symmetric
 from distglm.model.data import ModelData
-from distglm.model.design import Design
 from distglm.model.error_models import ErrorModel
 from distglm.model.grouping import lies_within
 from distglm.model.mixed.terms import Structure, Term, build, read_term
@@ -75,9 +74,7 @@ class RandomEffects(ErrorModel):
         used = (ids >= 0) & (True if keep is None else keep)
         return [codes for codes in groupings if lies_within(codes[used], ids[used])]
 
-    def estimate(
-        self, data: ModelData, design: Design, problem: Problem
-    ) -> tuple[Summaries, dict[str, xr.DataArray]]:
+    def estimate(self, data: ModelData, problem: Problem) -> tuple[Summaries, dict[str, xr.DataArray]]:
         rows = problem.held.rows
         structure = build(self._expanded, data, rows.scale)
         effects = structure.effects

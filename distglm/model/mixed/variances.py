@@ -19,7 +19,6 @@ from distglm.model.error_models import ErrorModel
 
 if TYPE_CHECKING:
     from distglm.model.data import ModelData
-    from distglm.model.design import Design
     from distglm.model.fitted import Fit
 
 
@@ -61,9 +60,7 @@ class Variances(ErrorModel):
         # Fixed effects are conditional on the subjects, so their runs are independent.
         return [] if self.between else [np.zeros(data.table.n_obs, int)]
 
-    def estimate(
-        self, data: "ModelData", design: "Design", problem: Problem
-    ) -> tuple[Summaries, dict[str, xr.DataArray]]:
+    def estimate(self, data: "ModelData", problem: Problem) -> tuple[Summaries, dict[str, xr.DataArray]]:
         held = problem.held
         with problem.panels(self.effort) as plan:
             arguments = (known_variances.fit_panel, held.basis.noise, self.between)

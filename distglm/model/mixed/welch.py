@@ -6,7 +6,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from distglm.engine.passes import Problem
@@ -17,8 +16,8 @@ from distglm.kernels.contrasts import Contrast, Null
 from distglm.kernels.reml_null import welch_james
 from distglm.kernels.reml_strata import Groups
 from distglm.kernels.solution import Solution
+from distglm.model import grouping
 from distglm.model.data import ModelData
-from distglm.model.design import Design
 from distglm.model.error_models import ErrorModel
 
 if TYPE_CHECKING:
@@ -60,31 +59,23 @@ class Welch(ErrorModel):
     def variables(self) -> tuple[str, ...]:
         return (self.by,)
 
-    def estimate(
-        self, data: ModelData, design: Design, problem: Problem
-    ) -> tuple[Summaries, dict[str, xr.DataArray]]:
+    def estimate(self, data: ModelData, problem: Problem) -> tuple[Summaries, dict[str, xr.DataArray]]:
         rows = problem.held.rows
         used = np.flatnonzero(rows.scale)
-        own, found = pd.factorize(data.table.column(self.by)[used])
+        own, found = grouping.ordered_codes(data, self.by, used)
         levels = found.tolist()
         if not 2 <= len(levels) <= _MOST_GROUPS:
             raise DistGLMError(f"Welch needs 2 to {_MOST_GROUPS} groups, but {self.by!r} has {len(levels)}.")
-        place = {level: k for k, level in enumerate(data.declared.get(self.by, ()))}
-        ordered = sorted(
-            levels, key=lambda level: (place.get(level, len(place)), isinstance(level, str), level)
-        )
         codes = np.zeros(rows.scale.size, np.intp)
-        codes[used] = np.array([ordered.index(level) for level in levels])[own]
+        codes[used] = own
         leverage = np.square(np.linalg.qr(rows.z[:, used].T)[0]).sum(axis=1)
-        if (spent := np.flatnonzero(np.bincount(codes[used], 1 - leverage) < 1e-6)).size:
+        if (spent := np.flatnonzero(np.bincount(own, 1 - leverage) < 1e-6)).size:
             raise DistGLMError(
-                f"The model fits the group {listing([ordered[k] for k in spent])} of {self.by!r} exactly, "
+                f"The model fits the group {listing([levels[k] for k in spent])} of {self.by!r} exactly, "
                 "so its variance can't be estimated. Merge or drop it."
             )
-        order = used[np.argsort(codes[used], kind="stable")]
-        sizes = xr.DataArray(
-            np.bincount(codes[used]), dims="welch_group", attrs={"levels": list(map(str, ordered))}
-        )
+        order = used[np.argsort(own, kind="stable")]
+        sizes = xr.DataArray(np.bincount(own), dims="welch_group", attrs={"levels": list(map(str, levels))})
         return fit_reml(problem, Groups(codes, order, False), self.effort), {"group_sizes": sizes}
 
     def null(self, fit: "Fit", contrast: Contrast) -> Callable[[Solution], Null]:

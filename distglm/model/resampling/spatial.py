@@ -12,6 +12,7 @@ from distglm.kernels.clusters import MASSES
 from distglm.kernels.map_statistics import Clusters, Enhancement, MapStatistic
 from distglm.kernels.shuffled_panel import ShuffleTest
 from distglm.model.fields.adjacency import neighbours_of
+from distglm.model.fields.clusters import FORMING_P
 from distglm.model.grid import Grid
 
 _NEIGHBOURS = ("connectivity", "adjacency", "wrap", "extent")
@@ -60,7 +61,7 @@ class Spatial:
 
     @property
     def forming_p(self) -> float:
-        return 0.001 if self.cluster_threshold is None else self.cluster_threshold
+        return FORMING_P if self.cluster_threshold is None else self.cluster_threshold
 
     def build(
         self, grid: Grid, inside: np.ndarray, test: ShuffleTest, df: float
@@ -70,14 +71,10 @@ class Spatial:
             return None, {}
         options = {name: getattr(self, name) for name in _NEIGHBOURS}
         neighbours = neighbours_of(grid.labels, grid.dims, grid.shape, inside, **options)
-        on_grid = self.adjacency is None and not neighbours.is_mesh
+        kind = "adjacency" if self.adjacency is not None else "mesh" if neighbours.is_mesh else "grid"
         attrs: dict[str, Any] = {
-            "connectivity": int(self.connectivity or (6 if on_grid else 0)),
-            "neighbours": "adjacency"
-            if self.adjacency is not None
-            else "mesh"
-            if neighbours.is_mesh
-            else "grid",
+            "connectivity": int(self.connectivity or (6 if kind == "grid" else 0)),
+            "neighbours": kind,
             "extent": "count" if (neighbours.extent == 1).all() else "area",
         }
         if self.wrap is not None:
