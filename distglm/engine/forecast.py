@@ -1,6 +1,7 @@
 """What a pass over the outcome will cost, from its plan alone. Sizes are of decoded data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from distglm import settings
 from distglm.engine import permutation
 from distglm.engine.design_rows import DesignRows, HeldDesign
 from distglm.engine.passes import moment_bytes, row_groups
-from distglm.engine.plan import Plan
+from distglm.engine.plan import Plan, Strip
 from distglm.engine.rechunk import Rechunking, Staged
 
 _FETCH_BYTES = 16 * 2**20  # of small chunks at a time
@@ -57,9 +58,8 @@ def panels_after(plan: Plan) -> tuple[list[Pass], Plan]:
 
 def on_panels(name: str, plan: Plan, design: DesignRows, effort: float, own_roots: bool) -> Pass:
     groups = plan.panel_groups(effort)
-    most = max(sum(strip.index.size for strip in group) for group in groups)
     # Summaries are built from as large temporaries, joined, and then sent.
-    memory = _reading(plan) + 6 * summary_bytes(design, most, own_roots)
+    memory = _reading(plan) + 6 * summary_bytes(design, _most_outcomes(groups), own_roots)
     return Pass(
         name, "panels", len(groups), _bytes_read(plan), memory, _design_bytes(design) + 2 * plan.read_whole
     )
@@ -77,7 +77,7 @@ def on_rows(name: str, plan: Plan, design: DesignRows) -> Pass:
 def shuffling(plan: Plan, design: DesignRows, n_shuffles: int, mapwise: bool, threads: int) -> list[Pass]:
     """With `threads` in the whole cluster."""
     groups, n_obs = permutation.task_groups(plan, mapwise), plan.slabs[0].stop
-    width = min(permutation.panel_width(plan), plan.n_outcomes)
+    width = min(3 * permutation.panel_width(plan) // 2, _most_outcomes(groups))
     panel = (permutation.narrowed(width, n_obs) if mapwise else width) * n_obs * permutation.BYTES_PER_VALUE
     memory, rounds = max(_reading(plan), _reading(plan) // 2 + panel), 1
     if mapwise:
@@ -90,6 +90,10 @@ def shuffling(plan: Plan, design: DesignRows, n_shuffles: int, mapwise: bool, th
         Pass("observe", "panels", *cost),
         Pass(f"{n_shuffles} shuffles", "panels", *cost, repeats=repeats),
     ]
+
+
+def _most_outcomes(groups: Sequence[Sequence[Strip]]) -> int:
+    return max(sum(strip.index.size for strip in group) for group in groups)
 
 
 def _bytes_read(plan: Plan) -> int:
