@@ -173,11 +173,8 @@ def _layer(expression: Expression, variables: Variables, outcome: xr.Variable, d
         )
     if set(values.dims) != set(outcome.dims):
         values = values.set_dims(outcome.sizes)
-    source = Source.of(values.data)
-    axes = tuple(
-        values.dims.index(name) for name in (dim, *(other for other in outcome.dims if other != dim))
-    )
-    return replace(source, axes=axes, edges=source.edges and tuple(source.edges[axis] for axis in axes))
+    order = (dim, *(other for other in outcome.dims if other != dim))
+    return Source.of(values.data).transposed([values.dims.index(name) for name in order])
 
 
 def _numbers(expression: Expression, variables: Variables, role: str) -> xr.Variable:

@@ -38,8 +38,6 @@ def clusters(
     """`distglm.findings.clusters`, for an atlas that is already each region's flat positions, by name."""
     dims = outcome_dims(result)
     _check(result, threshold, alpha, min_size, peaks, min_distance)
-    if atlas is not None and not isinstance(atlas, Mapping):
-        raise DistGLMError("To read an atlas, use distglm.findings.clusters.")
     if "cluster" not in result.data_vars and threshold is None:
         threshold, alpha = (None, alpha or _ALPHA) if "p_adj" in result else (FORMING_P, None)
     options = {"connectivity": connectivity, "adjacency": adjacency, "wrap": wrap}

@@ -14,13 +14,11 @@ from distglm.kernels.peaks import find_peaks
 from distglm.model.correction import correct
 from distglm.model.fields.adjacency import neighbours_of
 from distglm.model.fields.clusters import FORMING_P, signs_of
-from distglm.model.fields.smoothness import SUPPORTED, Measurement, measure, smoothness
+from distglm.model.fields.smoothness import SUPPORTED, Measurement, measure
 from distglm.model.fields.spaces import SMALLEST_FWHM, Mesh
 
 if TYPE_CHECKING:
     from distglm.model.fitted import Fit
-
-__all__ = ["rft", "smoothness"]
 
 _ADDED_NAMES = {"cluster", "cluster_resels", "p_cluster", "p_cluster_fdr", "p_peak_fdr"}
 _TOUCHING = {
