@@ -1,6 +1,6 @@
 """Stores beyond the workers' memory: python -m benchmarks.scale [WORKLOAD ...]. The data are simulated.
 
-`scale` writes 35 GB under the temporary folder, and takes a quarter of an hour on two cores.
+`scale` writes 35 GB under the temporary folder, and takes twenty minutes on two cores.
 """
 
 import os
@@ -10,6 +10,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -96,6 +97,15 @@ def _evict(path: Path) -> None:
             os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def read_cold(path: Path) -> float:
+    """The seconds that two threads take to read the store's files, and nothing else."""
+    _evict(path)
+    started = time.perf_counter()
+    with ThreadPoolExecutor(2) as pool:
+        sum(pool.map(lambda file: len(file.read_bytes()), filter(Path.is_file, path.rglob("*"))))
+    return time.perf_counter() - started
+
+
 def scale() -> Iterator[bool]:
     """3.2 GB and 32 GB, with ten times the outcomes, on two workers of 1 GB each."""
     n_obs, chunks, took = 10_000, (10_000, 250), {}
@@ -104,6 +114,7 @@ def scale() -> Iterator[bool]:
     with stored((n_obs, 1000), chunks) as warm:
         for n_outcomes in (80_000, 800_000):
             with stored((n_obs, n_outcomes), chunks) as path:
+                print(f"Reading the files of {n_outcomes:,} outcomes alone: {seconds(read_cold(path))}")
                 for name, options in ANALYSES.items():
                     with two_workers("1 GB") as client:
                         analyse(warm, options)
