@@ -4,6 +4,7 @@
     python -m benchmarks.files --memory
 
 The images are simulated. BLM (`pyblm`) needs an environment of its own; `--blm` names its interpreter.
+It runs once, and is compared with the median of three warm runs of the commands.
 """
 
 import argparse
@@ -141,17 +142,19 @@ def main() -> None:
             return
         table = simulate(folder, 1000, suffix)
         compileall.compile_dir(Path(__file__).parents[1] / "distglm", quiet=1)  # as installing it would
-        for label in ("first run", "warm"):
+        totals = []
+        for label in ("first run", "warm", "warm", "warm"):
             steps, t = ours(table, scratch / "distglm")
+            totals.append(sum(steps.values()))
             parts = ", ".join(f"{step} {seconds:.2f}" for step, seconds in steps.items())
-            print(f"distglm, {label}: {sum(steps.values()):.2f} s ({parts})", flush=True)
+            print(f"distglm, {label}: {totals[-1]:.2f} s ({parts})", flush=True)
         script, same_t = as_script(table, scratch / "script")
         np.testing.assert_array_equal(same_t, t)
         print(f"distglm, as one script: {script:.2f} s", flush=True)
         if args.blm:
             seconds, peer_t = blm(args.blm, table, scratch / "blm")
             np.testing.assert_allclose(t, peer_t, atol=1e-4, equal_nan=False)
-            commands = seconds / sum(steps.values())
+            commands = seconds / np.median(totals[1:])
             print(
                 f"BLM: {seconds:.1f} s, {commands:.1f}x the commands and {seconds / script:.1f}x the script"
             )
