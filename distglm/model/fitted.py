@@ -27,6 +27,7 @@ from distglm.model.analyses.marginal import means, pairwise
 from distglm.model.analyses.moderation import moderate
 from distglm.model.analyses.prediction import predict
 from distglm.model.analyses.removal import remove
+from distglm.model.analyses.results import check_level
 from distglm.model.data import ModelData
 from distglm.model.fields.random_field import rft
 from distglm.model.fields.smoothness import smoothness
@@ -160,6 +161,7 @@ class Fit:
             raise DistGLMError(
                 f"{name!r} was absorbed, so it has no coefficients. To test it, fit with absorb=False."
             )
+        check_level(level)
         hypothesis = resolve(h, self.specification.design, self.specification.basis)
         return inference.test(self, hypothesis, alternative, level)
 

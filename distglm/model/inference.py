@@ -23,19 +23,17 @@ if TYPE_CHECKING:
 ALTERNATIVES = ("two-sided", "greater", "less")
 
 
-def check_options(hypothesis: Hypothesis, alternative: str, level: float = 0.95) -> None:
+def check_options(hypothesis: Hypothesis, alternative: str) -> None:
     if alternative not in ALTERNATIVES:
         raise unknown("alternative", alternative, ALTERNATIVES)
     if hypothesis.joint and alternative != "two-sided":
         raise DistGLMError(
             f"{hypothesis.text!r} is an F test, which has no direction; alternative must be 'two-sided'."
         )
-    if not 0.5 < level < 1:
-        raise DistGLMError(f"The confidence level must lie between 0.5 and 1; got {level}.")
 
 
 def test(fit: "Fit", hypothesis: Hypothesis, alternative: str, level: float) -> xr.Dataset:
-    check_options(hypothesis, alternative, level)
+    check_options(hypothesis, alternative)
     specification = fit.specification
     attrs = {
         "test": "F" if hypothesis.joint else "t",

@@ -131,7 +131,7 @@ def test_schedules(row, schedule, tmp_path, request):
     name = names[0 if schedule == "streamed" else turn % len(names)]
     case = case_of(name, [AWKWARD, *OTHERS][(turn + list(ROWS).index(row)) % 3])
     with case.scheduled(schedule, tmp_path) as (data, fit):
-        problem = fit.origin.data(fit.specification, fit.summaries)[1]
+        problem = fit.inputs()[1]
         streamed = isinstance(problem.design, StreamedDesign)
         assert streamed == (schedule == "streamed" and ("Streamed" in page()[row] or row == "Moderated"))
         assert problem.plan().panels == (schedule not in ("split rows", "streamed"))

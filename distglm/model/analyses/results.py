@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from distglm.errors import DistGLMError
 from distglm.kernels import distributions
 from distglm.kernels.solution import Solution
 from distglm.kernels.status import Status, testable
@@ -75,6 +76,5 @@ def side_by_side(columns: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
 
 
 def check_level(level: float) -> None:
-    inference.check_options(
-        Hypothesis("", "matrix", np.ones((1, 1)), np.zeros(1), joint=False), "two-sided", level
-    )
+    if not 0.5 < level < 1:
+        raise DistGLMError(f"The confidence level must lie between 0.5 and 1; got {level}.")
