@@ -19,8 +19,9 @@ def cut(ds, *edges):
 
 def assert_equal_fits(ours, fresh, tolerance=1e-10):
     """A coefficient is judged against its own size and its standard error."""
-    for name in ("n", "df", "status"):
+    for name in ("n", "status"):
         assert_array_equal(getattr(ours, name), getattr(fresh, name), name)
+    assert_allclose(ours.df, fresh.df, 1e-12)  # a prior's share of them is estimated
     assert ours.coef.term.values.tolist() == fresh.coef.term.values.tolist()
     assert (ours.rank, ours.n_dropped) == (fresh.rank, fresh.n_dropped)
     assert_allclose(ours.se, fresh.se, tolerance)
