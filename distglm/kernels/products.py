@@ -67,8 +67,8 @@ def add_gram(a: np.ndarray, weights: np.ndarray | None, out: np.ndarray) -> None
     size, n = a.shape
     whole, zero = n - n % LANES, splat(0.0)
     for start in range(0, whole, _CHUNK):
-        for top in range(0, size, 4):
-            i0, i1, i2, i3 = four_from(top, size)
+        for bottom in range(size, 0, -4):  # so that the incomplete block is among the short rows
+            i0, i1, i2, i3 = four_from(bottom - 4, bottom)
             for left in range(0, i3 + 1, 3):
                 j0, j1, j2, _ = four_from(left, size)
                 s0 = s1 = s2 = s3 = (zero, zero, zero)
@@ -82,8 +82,8 @@ def add_gram(a: np.ndarray, weights: np.ndarray | None, out: np.ndarray) -> None
                     s2 = _update(load(a, i2, k), values, s2)
                     s3 = _update(load(a, i3, k), values, s3)
                 for step, sums in enumerate((s0, s1, s2, s3)):
-                    i = top + step
-                    for part in range(min(3, i + 1 - left) if i < size else 0):
+                    i = i0 + step
+                    for part in range(min(3, i + 1 - left) if i < bottom else 0):
                         out[i * (i + 1) // 2 + left + part] += lane_sum(sums[part])
     for i in range(size if whole < n else 0):
         for j in range(i + 1):
