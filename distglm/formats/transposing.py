@@ -199,7 +199,8 @@ def fill(
         for band in np.unique((piece.rows[piece.rows >= 0] + n_old) // height):
             bands.setdefault(band, []).append(piece)
     graph = Graph("writing chunks")
-    shared, tasks = [graph.share("earlier", earlier), graph.share("columns", columns)], []
+    shared = [graph.share("earlier", earlier), graph.share("columns", columns)]
+    tasks: list[TaskRef] = []
     readers: dict[Path, list[TaskRef]] = {}
     for top in range(start - start % height, array.shape[0], height):
         rows = slice(top, min(top + height, array.shape[0]))

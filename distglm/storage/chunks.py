@@ -180,7 +180,7 @@ class CheckedArray(BackendArray):
         size = index.nbytes + 4 * encoding.index.checksum
         of_index = (0, size) if encoding.index_first else (-size, None)
         spans = [(None, None) if part.is_whole else of_index for part in parts]
-        fetched = self._get([(key, *span) for key, span in zip(keys, spans, strict=True)])
+        fetched = self._get([(key, start, stop) for key, (start, stop) in zip(keys, spans, strict=True)])
         found: list[Any] = []
         ranges: list[Request] = []
         waiting = []
