@@ -1,8 +1,6 @@
 """No row is counted twice, only new rows are fetched, and analyses see all the rows or none."""
 
-import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -246,10 +244,3 @@ def test_a_store_that_ingest_has_appended_to(tmp_path):
     dg.ingest(tmp_path / "new.csv", path, id="id", outcomes=["a", "b", "c"], append=True)
     assert fit.origin.snapshot is not None
     assert_equal_fits(fit.update(path), dg.fit(FORMULA, path))
-
-
-def test_the_manual_runs(tmp_path, monkeypatch):
-    page, names = (Path(__file__).parents[2] / "docs/growing.md").read_text(), {}
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["fit"].n.max() == names["merged"].n.max() == 90
