@@ -145,7 +145,7 @@ def pooled_score(rows: Rows, y: np.ndarray, noise: float, shape: Shape) -> Score
             deviance += each.df @ np.log(rss).sum(axis=1)
             gradient -= falls.sum(axis=(1, 2))
             curvature += (
-                products - along @ along.T - np.tensordot(falls / each.df[:, None], falls, [(1, 2), (1, 2)])
+                products - along @ along.T - np.einsum("kpj,lpj->kl", falls / each.df[:, None], falls)
             )
             size += np.diag(products)
     return Score(count, deviance, gradient, curvature, size)

@@ -120,7 +120,9 @@ class Reweighting:
             self.active, middles.reshape(-1, 2).mean(axis=1) / irls.NORMAL_QUARTILE, strict=True
         ):
             self._previous[j], self._found[j] = scale[j], found
-            vanished = irls.is_zero(found, self._coef[j] @ self._coef[j], self._offset[j], self.start["n"][j])
+            vanished = irls.is_zero(
+                found, triangular.dot(self._coef[j], self._coef[j]), self._offset[j], self.start["n"][j]
+            )
             scale[j] = 0.0 if vanished else irls.next_scale(scale[j], found, self._iteration)
         self.active = self.active[scale[self.active] > 0]
 
@@ -138,7 +140,9 @@ class Reweighting:
                 self._coef[j] += step
                 self._offset[j] = abs(estimates.shift[j]) * np.sqrt(estimates.sums[j, irls.MASS] / n)
                 if self._iteration >= 0:
-                    self._moved[j] = irls.change(step @ step, self._previous[j], self._found[j], n)
+                    self._moved[j] = irls.change(
+                        triangular.dot(step, step), self._previous[j], self._found[j], n
+                    )
                 estimates.converged[j] = self._moved[j] <= self.settings.tol
                 estimates.iterations[j] = self._iteration + 1
             irls.to_shared_basis(self._roots[j], self._coef[j], root, estimates.coef[j], estimates.table[j])
