@@ -14,6 +14,7 @@ from distglm.errors import DistGLMError
 
 ATTRIBUTE = "geometry"
 WORLD = ("x_mm", "y_mm", "z_mm")
+TEST_DIMS = ("term", "pair", "statistic")  # tell apart a result's tests of one outcome
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

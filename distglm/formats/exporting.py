@@ -20,6 +20,7 @@ from distglm.errors import DistGLMError, listing, unknown
 from distglm.formats.maps import as_image, intent_of, mesh_image
 from distglm.geometry import (
     ATTRIBUTE,
+    TEST_DIMS,
     Grayordinates,
     Grid,
     Surface,
@@ -98,7 +99,7 @@ def _plan(result: xr.Dataset, stem: str, formats: list[str]) -> Iterator[Planned
     named = [result[name] for name in ("stat", "p") if name in result]
     geometry, main = geometry_of(result), named[0] if named else max(result.values(), key=np.ndim)
     native = [format for format, (kind, _) in _IMAGES.items() if isinstance(geometry, kind)]
-    outcome_dims = set(main.dims) - {"term", "pair", "statistic"}
+    outcome_dims = set(main.dims) - set(TEST_DIMS)
     for format in (
         formats or native or ["netcdf" if isinstance(geometry, Grid) or len(outcome_dims) > 1 else "csv"]
     ):

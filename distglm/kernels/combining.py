@@ -20,7 +20,7 @@ from distglm.kernels.rebasing import Link
 from distglm.kernels.solution import Roots, Solution
 from distglm.kernels.status import Status
 from distglm.kernels.triangular import dot, pack, row, unpack
-from distglm.kernels.varying import _rescaled
+from distglm.kernels.varying import rescaled
 
 _MATRIX_BYTES = 2**23  # of the patterns' matrices at a time
 _FEWEST_PATTERNS = 32
@@ -97,7 +97,7 @@ def _combine(solutions: Sequence[Solution], joint: Joint) -> Solution:
         chosen = [Factored(p.triangle, p.pattern[which], p.rotated[which], p.rss[which]) for p in parts]
         factored = orthogonal.merge([nothing, *chosen])
     solution = least_squares.conclude(moments, replace(equations, rss=rss), factored, joint.noise)
-    solution = _rescaled(solution, units) if joint.own_designs else solution
+    solution = rescaled(solution, units) if joint.own_designs else solution
     return about_the_mean(solution.with_values(index=solutions[0]["index"]), joint.level)
 
 

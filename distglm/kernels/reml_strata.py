@@ -24,6 +24,7 @@ from distglm.kernels.reml import (
     runs,
 )
 from distglm.kernels.reml_caution import add_direction, finish
+from distglm.kernels.strata import Strata, add_column, by_group, by_size
 from distglm.kernels.triangular import (
     add_column_products,
     add_scaled,
@@ -44,15 +45,6 @@ class Groups(NamedTuple):
     codes: np.ndarray
     order: np.ndarray
     intercepts: bool
-
-
-class _Strata(NamedTuple):
-    edges: np.ndarray  # of each stratum among the split values
-    counts: np.ndarray
-    own: np.ndarray
-    ratio: np.ndarray
-    grams: np.ndarray
-    filler: np.ndarray
 
 
 class _Work(NamedTuple):
@@ -81,19 +73,19 @@ def fit_strata(batch: Batch, groups: Groups, out: Estimates) -> None:
         observed, q, filler = pattern_basis(batch, first, groups.order)
         starts = runs(groups.codes, observed)
         if groups.intercepts:
-            strata, slots = _by_size(starts, filler)
+            strata, slots = by_size(starts, filler)
         else:
-            strata, slots = _by_group(starts, groups.codes, observed, filler), starts[:0]
+            strata, slots = by_group(starts, groups.codes, observed, filler), starts[:0]
         values, work = np.empty((rank + 1, strata.edges[-1])), _workspace(strata, rank, size)
         for k in range(rank):
             for i in range(observed.size):
                 values[k, i] = q[k, i]
-            _add_column(values, k, starts, slots, strata)
+            add_column(values, k, starts, slots, strata)
         j = first
         while j < batch.pattern.size and batch.pattern[j] == batch.pattern[first]:
             for i in range(observed.size):
                 values[rank, i] = batch.residuals[j, observed[i]]
-            _add_column(values, rank, starts, slots, strata)
+            add_column(values, rank, starts, slots, strata)
             place = batch.place[j]
             if not _start(strata, groups.intercepts, rank, lower, x):
                 out.failure[place] = NO_RESIDUAL_DF
@@ -111,38 +103,7 @@ def fit_strata(batch: Batch, groups: Groups, out: Estimates) -> None:
 
 
 @jit
-def _by_group(starts: np.ndarray, codes: np.ndarray, observed: np.ndarray, filler: np.ndarray) -> _Strata:
-    n = starts.size - 1
-    counts, own = np.empty(n), np.empty(n, np.intp)
-    for c in range(n):
-        counts[c], own[c] = starts[c + 1] - starts[c], codes[observed[starts[c]]]
-    return _Strata(starts, counts, own, np.zeros(n), np.zeros((n, filler.size)), filler)
-
-
-@jit
-def _by_size(starts: np.ndarray, filler: np.ndarray) -> tuple[_Strata, np.ndarray]:
-    """Also where each group's mean goes among the split values."""
-    n_obs, n_groups = starts[-1], starts.size - 1
-    tally, n = np.zeros(n_obs + 1, np.intp), 1
-    for g in range(n_groups):
-        n += tally[starts[g + 1] - starts[g]] == 0
-        tally[starts[g + 1] - starts[g]] += 1
-    edges, counts, ratio, c = np.zeros(n + 1, np.intp), np.empty(n), np.zeros(n), 1
-    edges[1], counts[0] = n_obs, n_obs - n_groups
-    for size in range(n_obs + 1):
-        if tally[size]:
-            edges[c + 1], counts[c], ratio[c] = edges[c] + tally[size], tally[size], size * n_groups / n_obs
-            tally[size] = edges[c]
-            c += 1
-    slots = np.empty(n_groups, np.intp)
-    for g in range(n_groups):
-        slots[g] = tally[starts[g + 1] - starts[g]]
-        tally[starts[g + 1] - starts[g]] += 1
-    return _Strata(edges, counts, np.zeros(n, np.intp), ratio, np.zeros((n, filler.size)), filler), slots
-
-
-@jit
-def _workspace(strata: _Strata, rank: int, size: int) -> _Work:
+def _workspace(strata: Strata, rank: int, size: int) -> _Work:
     n, packed, pairs = strata.counts.size, strata.filler.size, size * (size + 1) // 2
     return _Work(
         np.zeros(n),
@@ -162,25 +123,7 @@ def _workspace(strata: _Strata, rank: int, size: int) -> _Work:
 
 
 @leaf
-def _add_column(values: np.ndarray, k: int, starts: np.ndarray, slots: np.ndarray, strata: _Strata) -> None:
-    """Split column k, and take its products with the earlier ones in each stratum."""
-    column = values[k]
-    for g in range(slots.size):
-        rows, total = range(np.uint64(starts[g]), np.uint64(starts[g + 1])), 0.0
-        share = 1 / (starts[g + 1] - starts[g])
-        for i in rows:
-            total += column[i]
-        for i in rows:
-            column[i] -= total * share
-        column[np.uint64(slots[g])] = total * np.sqrt(share)
-    for c in range(strata.counts.size):
-        low, high = strata.edges[c], strata.edges[c + 1]
-        for other in range(k + 1):
-            row(strata.grams[c], k)[other] = dot(column[low:high], values[other, low:high])
-
-
-@leaf
-def _start(strata: _Strata, intercepts: bool, rank: int, lower: np.ndarray, x: np.ndarray) -> bool:
+def _start(strata: Strata, intercepts: bool, rank: int, lower: np.ndarray, x: np.ndarray) -> bool:
     """From the mean squares of the residuals. False if some variance has no degrees of freedom."""
     between = between_df = 0.0
     x[:] = 0.0
@@ -200,7 +143,7 @@ def _start(strata: _Strata, intercepts: bool, rank: int, lower: np.ndarray, x: n
 
 
 @leaf
-def _deviance(strata: _Strata, x: np.ndarray, work: _Work) -> float:
+def _deviance(strata: Strata, x: np.ndarray, work: _Work) -> float:
     rank, deviance = work.square.shape[1] - 1, 0.0
     work.total[:] = 0.0
     add_scaled(1.0, strata.filler, work.total)
@@ -215,7 +158,7 @@ def _deviance(strata: _Strata, x: np.ndarray, work: _Work) -> float:
 
 
 @leaf
-def _differentiate(strata: _Strata, x: np.ndarray, work: _Work) -> None:
+def _differentiate(strata: Strata, x: np.ndarray, work: _Work) -> None:
     """The exact gradient and Hessian, where the deviance was last evaluated."""
     rank, root, rss, jacobian = work.square.shape[1] - 1, work.root, 1 / work.root[-1] ** 2, work.jacobian
     # The derivative of log|M[:rank, :rank]| + rss with respect to the packed M.
@@ -270,7 +213,7 @@ def _newton_step(x: np.ndarray, lower: np.ndarray, work: _Work) -> tuple[float, 
 
 
 @leaf
-def _minimise(strata: _Strata, lower: np.ndarray, x: np.ndarray, work: _Work) -> bool:
+def _minimise(strata: Strata, lower: np.ndarray, x: np.ndarray, work: _Work) -> bool:
     """Projected Newton steps. On success, `work` describes the minimum."""
     deviance, before = _deviance(strata, x, work), np.inf
     for _ in range(_ITERATIONS):
@@ -308,7 +251,7 @@ def _well_determined(work: _Work) -> bool:
 
 @leaf
 def _keep(
-    strata: _Strata, x: np.ndarray, lower: np.ndarray, work: _Work, per_row: float, out: Estimates, place: int
+    strata: Strata, x: np.ndarray, lower: np.ndarray, work: _Work, per_row: float, out: Estimates, place: int
 ) -> None:
     """`per_row` is the number of random intercepts over the number of rows."""
     packed = out.errors.shape[2]
@@ -333,7 +276,7 @@ def _keep(
 
 
 @leaf
-def _keep_caution(strata: _Strata, work: _Work, out: np.ndarray) -> None:
+def _keep_caution(strata: Strata, work: _Work, out: np.ndarray) -> None:
     """For the one parameter beside the scale, with exact derivatives (see `reml_caution`)."""
     rank, slope, curvature = work.square.shape[1] - 1, work.slopes[-1], work.total
     df, level, information = -float(rank), 0.0, 0.0

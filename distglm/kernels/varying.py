@@ -61,7 +61,7 @@ class Layers:
                 orthogonal.fill(
                     factored, k, np.array([k]), columns[:rank].T * units[j], columns[rank : rank + 1]
                 )
-        return _rescaled(least_squares.conclude(moments, equations, factored, noise), units)
+        return rescaled(least_squares.conclude(moments, equations, factored, noise), units)
 
     def fitted(self, rows: Rows, y: np.ndarray, solution: Solution) -> np.ndarray:
         z, out = (rows.z / rows.scale).T, solution["shift"]
@@ -86,7 +86,7 @@ def basis_beside_layers(x: np.ndarray, scale: np.ndarray, constant: np.ndarray, 
     return Basis.of(centring, merge_factors([triangular_factor(centring.apply(shared, scale)), stand_ins]))
 
 
-def _rescaled(solution: Solution, units: np.ndarray) -> Solution:
+def rescaled(solution: Solution, units: np.ndarray) -> Solution:
     roots = solution.roots["cov"]
     by_pattern = np.vstack([np.ones(units.shape[1]), units])
     null = roots.null * by_pattern[roots.null_pattern]

@@ -12,7 +12,6 @@ from distglm.errors import DistGLMError, listing
 from distglm.geometry import geometry_of, without_geometry
 from distglm.kernels.status import Status
 
-TEST_DIMS = ("term", "pair", "statistic")  # tell apart a result's tests of one outcome
 _RESULT_NAMES = {
     "term",
     "effect",

@@ -11,8 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from distglm.errors import DistGLMError, unknown
-from distglm.geometry import Masked, Surface, geometry_of, places
-from distglm.model.grid import TEST_DIMS
+from distglm.geometry import TEST_DIMS, Masked, Surface, geometry_of, places
 
 _LEADING = ("effect", "se", "ci_low", "ci_high", "value", "ss", "stat", "df_num", "df")
 _UNLISTED = ("mlog10p", "z", "z_score", "status")

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 import xarray as xr
 
 from distglm import __version__
-from distglm.geometry import Grid, geometry_of
+from distglm.geometry import TEST_DIMS, Grid, geometry_of
 from distglm.kernels.robust import Robust
 from distglm.kernels.status import TESTABLE, Status
-from distglm.model.grid import TEST_DIMS
 from distglm.reporting.family import level_of
 from distglm.reporting.overview import Overview, reason
 from distglm.reporting.tables import counted

@@ -9,9 +9,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from distglm.geometry import WORLD
+from distglm.geometry import TEST_DIMS, WORLD
 from distglm.model.fitted import Fit
-from distglm.model.grid import TEST_DIMS
 from distglm.reporting import brains, evidence, maps
 from distglm.reporting.canvas import WIDE, Figure
 from distglm.reporting.family import (

@@ -9,11 +9,10 @@ import pandas as pd
 import xarray as xr
 
 from distglm.errors import DistGLMError
-from distglm.geometry import WORLD, Geometry, Masked, Surface, Volume, places
+from distglm.geometry import TEST_DIMS, WORLD, Geometry, Masked, Surface, Volume, places
 from distglm.kernels.neighbours import Neighbours, vertex_areas
 from distglm.kernels.peaks import by_size, find_peaks, pieces_of
 from distglm.model.fields.adjacency import geometry_along, neighbours_of
-from distglm.model.grid import TEST_DIMS
 
 FORMING_P = 0.001
 _ALPHA = 0.05
