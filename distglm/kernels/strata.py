@@ -5,12 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from distglm.kernels.jit import jit, leaf
-from distglm.kernels.triangular import (
-    dot,
-    row,
-)
-
-# Log variances, relative to least squares'. Below them the normal equations lose too many digits.
+from distglm.kernels.triangular import dot, row
 
 
 class Strata(NamedTuple):

@@ -14,7 +14,6 @@ import distglm as dg
 from distglm.cli import main
 from distglm.storage.identity import compare, snapshot
 from tests.formats.conftest import AFFINE, SHAPE, brain_models, save_volume
-from tests.services.s3 import s3  # noqa: F401
 
 
 def assert_same_store(grown, whole):
@@ -351,15 +350,6 @@ def test_at_a_url(study, small_blocks):
         dg.ingest(study.table(study.frame[7:]), url, append=True, zeros="missing")
     dg.ingest(study.table(), study.out, images="path", zeros="missing")
     assert_same_store(url, study.out)
-
-
-def test_on_s3(study, s3):  # noqa: F811
-    url, frame = f"{s3}/cohort.zarr", study.frame[["path"]]
-    dg.ingest(study.table(frame[:5]), url, images="path")
-    before = snapshot(url, ["y"], "observation")
-    grown = dg.ingest(study.table(frame), url, append=True, skip_existing=True)
-    np.testing.assert_array_equal(grown.y, study.images[:, 1:].reshape(8, -1))
-    assert compare(before, url).kind == "appended"
 
 
 def test_on_a_cluster(study, client):

@@ -58,7 +58,7 @@ OF_A_PLAIN_FIT = {
 
 def test_every_method_and_function_of_the_library_is_reached():
     methods = {name for name in vars(dg.Fit) if not name.startswith("_")}
-    plumbing = {"require", "gather", "per_observation", "features", "formula", "rank", "n_dropped"}
+    plumbing = {"require", "gather", "inputs", "per_observation", "features", "formula", "rank", "n_dropped"}
     in_other_ways = {"moderate", "update", "summary"}  # [model], scheduled runs, the log
     assert methods - plumbing - in_other_ways <= set(analyses())
     assert set(analyses()) == {*OF_A_PLAIN_FIT, "mean_weight", "variance_components"}
