@@ -1,7 +1,7 @@
 """The two schedules: a kernel on whole panels, or a reduction over split rows."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from operator import getitem
 from typing import Any
@@ -12,6 +12,7 @@ from dask.task_spec import TaskRef
 from distglm.engine.design_rows import DesignRows, HeldDesign, span
 from distglm.engine.graph import Graph
 from distglm.engine.plan import Plan, Reader, Strip, make_plan
+from distglm.engine.read_ahead import read_in_turn
 from distglm.engine.rechunk import in_panels
 from distglm.engine.resumption import Slot, slots_of_pass
 from distglm.engine.scratch import Scratch
@@ -88,10 +89,11 @@ def _fit_group(
 ) -> tuple[Part, Any]:
     def fit() -> dict[str, np.ndarray]:
         solutions, total = [], None
-        for reader in readers:
-            solution, extra = kernel(design.rows, reader.read(slice(0, design.rows.scale.size)), *args)
-            solutions.append(solution.with_values(index=reader.strip.index))
-            total = extra if total is None else total + extra
+        with closing(read_in_turn(readers, slice(0, design.rows.scale.size))) as panels:
+            for reader in readers:
+                solution, extra = kernel(design.rows, next(panels), *args)
+                solutions.append(solution.with_values(index=reader.strip.index))
+                total = extra if total is None else total + extra
         return Solution.concatenate(solutions).to_arrays() | ({} if total is None else {_TOTAL: total})
 
     arrays = fit() if slot is None else slot.filled(fit)
