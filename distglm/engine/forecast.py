@@ -77,8 +77,10 @@ def on_rows(name: str, plan: Plan, design: DesignRows) -> Pass:
 def shuffling(plan: Plan, design: DesignRows, n_shuffles: int, mapwise: bool, threads: int) -> list[Pass]:
     """With `threads` in the whole cluster."""
     groups, n_obs = permutation.task_groups(plan, mapwise), plan.slabs[0].stop
-    width = min(3 * permutation.panel_width(plan) // 2, _most_outcomes(groups))
-    panel = (permutation.narrowed(width, n_obs) if mapwise else width) * n_obs * permutation.BYTES_PER_VALUE
+    width, most = permutation.panel_width(plan), _most_outcomes(groups)
+    widest = 3 * (permutation.narrowed(width, n_obs) if mapwise else width) // 2
+    panel = most // math.ceil(most / widest) * n_obs * permutation.BYTES_PER_VALUE
+    panel = 2 * panel // 3 if mapwise else panel  # maps need no float32 screen
     memory, rounds = max(_reading(plan), _reading(plan) // 2 + panel), 1
     if mapwise:
         longest = permutation.round_of_maps(plan.n_outcomes, 4, threads)
