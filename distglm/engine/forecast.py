@@ -11,8 +11,8 @@ from distglm.engine.design_rows import DesignRows, HeldDesign
 from distglm.engine.passes import moment_bytes, row_groups
 from distglm.engine.plan import Plan, Strip
 from distglm.engine.rechunk import Rechunking, Staged
+from distglm.storage.chunks import FETCH_BYTES
 
-_FETCH_BYTES = 16 * 2**20  # of small chunks at a time
 _VALUES_PER_OUTCOME = 10  # in a Solution, besides the coefficients
 
 
@@ -52,7 +52,7 @@ def panels_after(plan: Plan) -> tuple[list[Pass], Plan]:
     rechunking = Rechunking.of(plan)
     written = plan.slabs[-1].stop * plan.n_outcomes * plan.source.itemsize
     tasks = len(plan.strips) * len(rechunking.bands)
-    step = Pass("rechunk", "rows", tasks, _bytes_read(plan), _reading(plan), bytes_written=written)
+    step = Pass("rechunk", "rows", tasks, plan.bytes_read, _reading(plan), bytes_written=written)
     return [step], rechunking.result(plan, Path())
 
 
@@ -61,7 +61,7 @@ def on_panels(name: str, plan: Plan, design: DesignRows, effort: float, own_root
     # Summaries are built from as large temporaries, joined, and then sent.
     memory = _reading(plan) + 6 * summary_bytes(design, _most_outcomes(groups), own_roots)
     return Pass(
-        name, "panels", len(groups), _bytes_read(plan), memory, _design_bytes(design) + 2 * plan.read_whole
+        name, "panels", len(groups), plan.bytes_read, memory, _design_bytes(design) + 2 * plan.read_whole
     )
 
 
@@ -69,7 +69,7 @@ def on_rows(name: str, plan: Plan, design: DesignRows) -> Pass:
     tasks = sum(len(row_groups(plan, design, strip)) for strip in plan.strips)
     sums = max(moment_bytes(design, strip) for strip in plan.strips)
     predictors = 0 if isinstance(design, HeldDesign) else 8 * len(design.table.columns)
-    read = _bytes_read(plan) + len(plan.strips) * plan.slabs[-1].stop * predictors
+    read = plan.bytes_read + len(plan.strips) * plan.slabs[-1].stop * predictors
     memory = _reading(plan) + _height(plan) * predictors + 3 * sums
     return Pass(name, "rows", tasks, read, memory, _design_bytes(design))
 
@@ -78,7 +78,7 @@ def shuffling(plan: Plan, design: DesignRows, n_shuffles: int, mapwise: bool, th
     """With `threads` in the whole cluster."""
     groups, n_obs = permutation.task_groups(plan, mapwise), plan.slabs[0].stop
     width, most = permutation.panel_width(plan), _most_outcomes(groups)
-    widest = 3 * (permutation.narrowed(width, n_obs) if mapwise else width) // 2
+    widest = permutation.widest_panel(permutation.narrowed(width, n_obs) if mapwise else width)
     panel = most // math.ceil(most / widest) * n_obs * permutation.BYTES_PER_VALUE
     panel = 2 * panel // 3 if mapwise else panel  # maps need no float32 screen
     memory, rounds = max(_reading(plan), _reading(plan) // 2 + panel), 1
@@ -86,7 +86,7 @@ def shuffling(plan: Plan, design: DesignRows, n_shuffles: int, mapwise: bool, th
         longest = permutation.round_of_maps(plan.n_outcomes, 4, threads)
         rounds = math.ceil(n_shuffles / longest)
         memory += min(4 * plan.n_outcomes * n_shuffles // threads, settings.block_bytes())
-    cost = len(groups), _bytes_read(plan), memory, 3 * _design_bytes(design) + 2 * plan.read_whole
+    cost = len(groups), plan.bytes_read, memory, 3 * _design_bytes(design) + 2 * plan.read_whole
     repeats = f"{rounds} times" if rounds > 1 else "again for each share of the shuffles"
     return [
         Pass("observe", "panels", *cost),
@@ -96,10 +96,6 @@ def shuffling(plan: Plan, design: DesignRows, n_shuffles: int, mapwise: bool, th
 
 def _most_outcomes(groups: Sequence[Sequence[Strip]]) -> int:
     return max(sum(strip.index.size for strip in group) for group in groups)
-
-
-def _bytes_read(plan: Plan) -> int:
-    return plan.slabs[-1].stop * sum(strip.width for strip in plan.strips) * plan.source.itemsize
 
 
 def _height(plan: Plan) -> int:
@@ -114,7 +110,7 @@ def _reading(plan: Plan) -> int:
     if (chunks := plan.source.chunk_shape) is None or isinstance(plan.source.data, Staged):
         return block + picked
     chunk = math.prod(chunks) * plan.source.itemsize
-    return block + max(picked, min(max(chunk, _FETCH_BYTES), block) + chunk * (chunk < block))
+    return block + max(picked, min(max(chunk, FETCH_BYTES), block) + chunk * (chunk < block))
 
 
 def _design_bytes(design: DesignRows) -> int:

@@ -15,7 +15,7 @@ from distglm.engine.rechunk import in_panels
 from distglm.engine.source import Box, Source, Window
 from distglm.engine.summaries import Arrays, Part, Summaries, on_grid, select
 
-_EFFORT = 4  # work per byte, relative to least squares
+EFFORT = 4  # work per byte, relative to least squares
 _TILE_VALUES = 2**19  # at a time, since kernels make several float64 copies of what they are given
 _TILE_OUTCOMES = 32
 
@@ -35,7 +35,7 @@ def map_panels(
     graph = Graph(phase)
     with in_panels(make_plan(source, mask, effort=2)) as plan:
         shared, tasks, indices = graph.share("arguments", args), [], []
-        for group in plan.panel_groups(_EFFORT):
+        for group in plan.panel_groups(EFFORT):
             indices.append(np.concatenate([strip.index for strip in group]))
             readers = [plan.reader(graph, strip, plan.slabs[0]) for strip in group]
             parts = None if summaries is None else tuple(summaries.covering(np.sort(indices[-1])))

@@ -31,6 +31,11 @@ def panel_width(plan: Plan) -> int:
     return max(fitting, min(2 * fitting, 512), 1)
 
 
+def widest_panel(width: int) -> int:
+    """Somewhat more than was asked for, rather than cutting a strip that nearly fits."""
+    return width + width // 2
+
+
 def task_groups(plan: Plan, mapwise: bool) -> list[Sequence[Strip]]:
     """The strips of each task. Gathering maps takes a task for each pair of a group and a batch of shuffles."""
     wanted = plan.n_outcomes / panel_width(plan)
@@ -158,7 +163,7 @@ def _merged(graph: Graph, parts: list[list[TaskRef]]) -> TaskRef:
 
 def _read(readers: list[Reader], test: ShuffleTest, width: int) -> Iterator[np.ndarray]:
     """As panels of at most about `width` outcomes, even where a stored chunk is wider."""
-    widest, rows = width + width // 2, slice(0, test.partition.rows.scale.size)
+    widest, rows = widest_panel(width), slice(0, test.partition.rows.scale.size)
     for run in split(readers, sum(reader.strip.index.size for reader in readers) / widest):
         y = run[0].read(rows) if len(run) == 1 else np.concatenate([each.read(rows) for each in run], axis=1)
         for part in slices(even_edges(y.shape[1], widest)):

@@ -81,6 +81,11 @@ class Plan:
         return sum(strip.index.size for strip in self.strips)
 
     @property
+    def bytes_read(self) -> int:
+        """In one pass, decoded."""
+        return self.slabs[-1].stop * sum(strip.width for strip in self.strips) * self.source.itemsize
+
+    @property
     def panels(self) -> bool:
         return len(self.slabs) == 1
 
@@ -94,7 +99,7 @@ class Plan:
         `effort` is the work per byte, relative to least squares. The workers have no say in any grouping,
         since it decides the order of the sums.
         """
-        total = self.slabs[0].stop * sum(strip.width for strip in self.strips) * self.source.itemsize
+        total = self.bytes_read
         shortest = total * effort / _TASK_BYTES
         wanted = max(min(shortest, 4 * shortest**0.5), total * max(effort / 8, 1) / settings.block_bytes())
         return split(self.strips, min(wanted, MAX_TASKS) if self.source.streams else wanted)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from distglm.storage import files
+from distglm.storage.addresses import absolute
 
 Arrays = dict[str, np.ndarray]
 
@@ -52,8 +53,7 @@ def resumable(location: str | os.PathLike, storage_options: dict[str, Any] | Non
 
     The caller makes `location` particular to the model, the data and the version.
     """
-    address = os.fspath(location)
-    token = _shelf.set(_Shelf(address if "://" in address else os.path.abspath(address), storage_options))
+    token = _shelf.set(_Shelf(absolute(location), storage_options))
     try:
         yield
     finally:

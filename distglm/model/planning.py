@@ -11,7 +11,7 @@ import dask.system
 from dask.utils import format_bytes, parse_bytes
 
 from distglm import settings
-from distglm.engine import forecast, least_squares, robust, sandwich
+from distglm.engine import forecast, least_squares, outcome_maps, robust, sandwich
 from distglm.engine.design_rows import HeldDesign
 from distglm.engine.forecast import Pass
 from distglm.engine.passes import Problem
@@ -216,7 +216,7 @@ def _analysing(problem: Problem, name: str, options: Mapping[str, Any], workers:
         return [forecast.on_rows(name, problem.plan(), problem.design)]
     passes, panels = forecast.panels_after(problem.plan())
     if name != "permute":
-        return [*passes, forecast.on_panels(name, panels, problem.design, 4, False)]
+        return [*passes, forecast.on_panels(name, panels, problem.design, outcome_maps.EFFORT, False)]
     mapwise, threads = options["statistic"] != "stat", workers.all_threads
     return [*passes, *forecast.shuffling(panels, problem.design, options["n"], mapwise, threads)]
 

@@ -20,7 +20,7 @@ from distglm.storage.folders import Request
 
 Box = tuple[slice, ...]
 
-_FETCH_BYTES = 16 * 2**20
+FETCH_BYTES = 16 * 2**20
 _BLOCK_BYTES = 16 * 2**20
 _BRIDGED_GAP = 2**14  # bytes between two ranges of a shard that cost less than another request
 _ABSENT = int(np.iinfo(np.uint64).max)
@@ -149,7 +149,7 @@ class CheckedArray(BackendArray):
 
     def _fetch(self, parts: Iterator[_Part]) -> Iterator[tuple[_Part, Any]]:
         """Each part's encoded chunks (its object's size, where Zarr will read it), or None; in batches."""
-        per_batch = min(max(_FETCH_BYTES // (math.prod(self.object_shape) * self.dtype.itemsize), 1), 32)
+        per_batch = min(max(FETCH_BYTES // (math.prod(self.object_shape) * self.dtype.itemsize), 1), 32)
         while batch := list(itertools.islice(parts, per_batch)):
             keys = [self._key(part.cell) for part in batch]
             found: list[Any]
